@@ -1,0 +1,25 @@
+"""Tilery: a tensor compiler and runtime."""
+
+from tilery import op
+from tilery.backends.backend import Backend
+from tilery.backends.compiler import Compiler
+from tilery.backends.evaluation import Evaluator, Executor
+from tilery.backends.module import Module
+from tilery.backends.registry import compile
+from tilery.config import VERSION as __version__
+from tilery.errors import AllocationError, ArgumentError, CompileError, GraphError, ScheduleError, TileryError
+from tilery.graph.files import load_graph
+from tilery.graph.graph import Graph
+from tilery.graph.node import Node
+from tilery.graph.operator import Operation, Operator
+from tilery.graph.types import ConstantTensorType, Tensor, TensorType
+from tilery.runtime.native import get_num_threads, set_num_threads
+from tilery.schedule.plan import DEFAULT_ROOT
+from tilery.schedule.scheduler import Schedule, Scheduler
+
+__all__ = [
+    "__version__", "op", "compile", "load_graph", "set_num_threads", "get_num_threads", "DEFAULT_ROOT",
+    "TensorType", "ConstantTensorType", "Tensor", "Operator", "Operation", "Node", "Graph",
+    "Backend", "Scheduler", "Schedule", "Compiler", "Module", "Evaluator", "Executor",
+    "TileryError", "GraphError", "ScheduleError", "CompileError", "ArgumentError", "AllocationError",
+]  # fmt: skip

@@ -1,0 +1,1 @@
+"""Back ends, and what they share: Compiler, Module, Evaluator and Executor."""

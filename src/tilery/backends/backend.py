@@ -1,0 +1,58 @@
+"""What a back end offers, and the one-call way to use one."""
+
+from __future__ import annotations
+
+import os
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+
+from tilery.backends.compiler import Compiler, Options
+from tilery.backends.generator import Generator
+from tilery.errors import ArgumentError, brief
+from tilery.graph.graph import Graph
+from tilery.schedule.program import default_plans
+from tilery.schedule.scheduler import Schedule, Scheduler
+from tilery.target import target_for
+
+
+class Backend(ABC):
+    """A graph, with the means to schedule and compile it through one code generator."""
+
+    def __init__(self, graph: Graph) -> None:
+        if not isinstance(graph, Graph):
+            raise ArgumentError(f"expected a Graph, such as a builder's .graph; got {brief(graph)}")
+        self._graph = graph
+
+    @property
+    def graph(self) -> Graph:
+        return self._graph
+
+    @property
+    @abstractmethod
+    def generator(self) -> Generator: ...
+
+    def get_scheduler(self, nodes: Sequence[str] | None = None, default_node: str | None = None) -> Scheduler:
+        """Schedules `default_node`, which is the last unless given, and any others in `nodes` or named as a root."""
+        return Scheduler(self, nodes, default_node)
+
+    def default_schedule(self, cpu: str = "native") -> Schedule:
+        """The schedule that `tilery.compile` would use, to print or to start from."""
+        plans = default_plans(self._graph, target_for(cpu))
+        return Scheduler(self, list(plans)).starting_from(plans).schedule()
+
+    def get_compiler(
+        self,
+        shared_lib: bool = False,
+        executable: bool = False,
+        dump_file: str | os.PathLike[str] | None = None,
+        print_source_ir: bool = False,
+        print_transformed_ir: bool = False,
+        print_assembly: bool = False,
+        cpu: str = "native",
+    ) -> Compiler:
+        """By default it compiles in memory. `shared_lib` or `executable` also writes `dump_file` plus a suffix."""
+        if shared_lib and executable:
+            raise ArgumentError("get_compiler: choose shared_lib or executable, not both")
+        stem = None if dump_file is None else os.fspath(dump_file)
+        options = Options(shared_lib, executable, stem, print_source_ir, print_transformed_ir, print_assembly)
+        return Compiler(self, self.generator, target_for(cpu), options)

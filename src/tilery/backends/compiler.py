@@ -1,0 +1,69 @@
+"""The Compiler: from a schedule to a module."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from tilery.backends.build import Build
+from tilery.backends.generator import Generator
+from tilery.backends.module import Module, OutputFile, SpecialisingModule, StaticModule
+from tilery.codegen.export import check_symbol
+from tilery.errors import ArgumentError, ScheduleError, brief
+from tilery.graph.graph import Graph
+from tilery.ir.printer import program_text
+from tilery.schedule.plan import Plan
+from tilery.schedule.scheduler import HasGraph, Schedule
+from tilery.target import Target
+
+
+@dataclass(frozen=True)
+class Options:
+    shared_lib: bool
+    executable: bool
+    dump_file: str | None
+    print_source_ir: bool
+    print_transformed_ir: bool
+    print_assembly: bool
+
+
+class Compiler:
+    """Made by `Backend.get_compiler`."""
+
+    def __init__(self, backend: HasGraph, generator: Generator, target: Target, options: Options) -> None:
+        self._backend, self._generator, self._target, self._options = backend, generator, target, options
+
+    @property
+    def backend(self) -> Any:
+        return self._backend
+
+    def compile(self, schedule: Schedule | None = None) -> Module:
+        """With no schedule, every node gets its default."""
+        graph, options = self._backend.graph, self._options
+        if not isinstance(schedule, Schedule | None):
+            raise ArgumentError(f"compile: expected a Schedule, from a scheduler's schedule(); got {brief(schedule)}")
+        if schedule is not None and schedule.graph is not graph:
+            raise ScheduleError(
+                "compile: the schedule was made for another graph; "
+                "carry it over with Schedule.from_json(schedule.to_json(), backend)"
+            )
+        check_symbol(graph.name)
+        plans = {} if schedule is None else schedule.plans
+        file = OutputFile(options.dump_file or graph.name, options.executable)
+        module: Module
+        if graph.is_static:
+            module = self._static(graph, plans, file)
+        else:
+            module = SpecialisingModule(graph, file, lambda typed: self._static(typed, plans, file))
+        if options.shared_lib or options.executable:
+            module.export()
+        return module
+
+    def _static(self, graph: Graph, plans: Mapping[str, Plan], file: OutputFile) -> StaticModule:
+        build = Build(graph, plans, self._generator, self._target)
+        if self._options.print_source_ir:
+            print(build.structured_text())
+        if self._options.print_transformed_ir:
+            print(program_text(build.flat()))
+        if self._options.print_assembly:
+            print(build.assembly())
+        return StaticModule(build, file)

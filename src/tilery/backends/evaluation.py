@@ -1,0 +1,86 @@
+"""Runs and times a module, and checks it against the interpreter."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+from tilery.backends import validation
+from tilery.config import whole_number
+from tilery.errors import ArgumentError, brief
+
+if TYPE_CHECKING:
+    from tilery.backends.module import Module
+
+Parameters = tuple[Sequence[Any], Sequence[Any]]
+_MAX_CALLS = 1 << 40
+
+
+class Evaluator:
+    """Made by `Module.get_evaluator`."""
+
+    def __init__(
+        self, module: Module, repeat: int, number: int, min_repeat_ms: float, validate: bool, parameters: Parameters | None
+    ) -> None:
+        self._executor = Executor(module, validate, parameters)
+        self._repeat = whole_number(repeat, "repeat", 1, _MAX_CALLS)
+        self._number = whole_number(number, "number", 1, _MAX_CALLS)
+        if not isinstance(min_repeat_ms, int | float) or not 0 <= min_repeat_ms < math.inf:
+            raise ArgumentError(f"min_repeat_ms must be a number from 0 up, got {brief(min_repeat_ms)}")
+        self._least_seconds = min_repeat_ms / 1000
+
+    @property
+    def module(self) -> Module:
+        return self._executor.module
+
+    def evaluate(self) -> tuple[list[float], int, str]:
+        """The seconds per call in each repeat, timed in native code; 0 and "", or 1 and what validation found."""
+        executor = self._executor
+        if code := executor.execute():
+            return [], code, executor.message
+        number, seconds = self._number, []
+        for _ in range(self._repeat):
+            while (elapsed := executor.time(number)) < self._least_seconds:
+                number = math.ceil(number * min(100, 1.2 * self._least_seconds / max(elapsed, 1e-9)))
+            seconds.append(elapsed / number)
+        return seconds, 0, ""
+
+
+class Executor:
+    """Made by `Module.get_executor`."""
+
+    def __init__(self, module: Module, validate: bool, parameters: Parameters | None) -> None:
+        self._module, self._validate = module, validate
+        self.message = ""
+        """What validation found in the last `execute`."""
+        if parameters is None:
+            self._executable = module.specialised().executable
+            self._inputs: Sequence[Any] = validation.random_inputs(self._executable.inputs)
+            self._outputs: Sequence[Any] = [parameter.empty() for parameter in self._executable.outputs]
+            return
+        if not isinstance(parameters, tuple | list) or [isinstance(part, tuple | list) for part in parameters] != [True, True]:
+            raise ArgumentError(f"parameters must be ([inputs], [outputs]), got {brief(parameters)}")
+        self._inputs, self._outputs = parameters
+        self._executable = module.specialised(self._inputs).executable
+
+    @property
+    def module(self) -> Module:
+        return self._module
+
+    def execute(self) -> int:
+        """Runs once. Returns 0, or 1 if validation finds a wrong result."""
+        if not self._validate:
+            self.time(1)
+            return 0
+        expected = validation.expected_outputs(self._module.graph, self._inputs)
+        # Into poisoned arrays first: the caller's own outputs may overlap the inputs.
+        poisoned = [reference.poison() for reference in expected]
+        self._executable.time(self._inputs, poisoned, 1)
+        self.time(1)
+        self.message = validation.first_mismatch(expected, poisoned) or ""
+        return int(bool(self.message))
+
+    def time(self, calls: int) -> float:
+        """The seconds that this many calls take together."""
+        return self._executable.time(self._inputs, self._outputs, calls)

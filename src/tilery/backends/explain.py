@@ -1,0 +1,98 @@
+"""Tells a user what the compiler made of a graph, and why."""
+
+from collections.abc import Iterator, Mapping
+from textwrap import indent
+
+from tilery.backends.build import Build
+from tilery.compute import access
+from tilery.compute.definition import Axis
+from tilery.ir import visit
+from tilery.ir.build import index
+from tilery.ir.expressions import static
+from tilery.ir.statements import Allocate, Block, Store
+from tilery.schedule.lower import LoweredKernel
+from tilery.schedule.nest import Nest
+from tilery.schedule.printer import label, nest_text
+from tilery.schedule.tails import Span
+from tilery.target import Target
+
+
+def explain(build: Build) -> str:
+    target, artifact, lowered = build.target, build.artifact, build.lowered
+    lines = [
+        f"{lowered.graph.name} for {target.cpu}: {target.vector_registers} vector registers of "
+        f"{8 * target.vector_bytes} bits, L1 {_size(target.l1_bytes)}, L2 {_size(target.l2_bytes)}",
+        f"scratch: {_size(artifact.shared_bytes)} for a call and {_size(artifact.worker_bytes)} for each thread",
+    ]
+    if lowered.derived:
+        lines.append(f"packed or folded once from constants: {_size(sum(buffer.nbytes for buffer in lowered.derived))}")
+    for number, kernel in enumerate(lowered.kernels):
+        lines += ["", f"kernel {number}: {label(kernel.kernel.node)}", indent("\n".join(_kernel(kernel, target)), "  ")]
+    return "\n".join(lines)
+
+
+def _size(count: int) -> str:
+    return f"{count} B" if count < 1024 else f"{count / 1024:.4g} KiB" if count < 1 << 20 else f"{count / (1 << 20):.1f} MiB"
+
+
+def _kernel(lowered: LoweredKernel, target: Target) -> Iterator[str]:
+    kernel = lowered.kernel
+    yield nest_text(kernel.node, lowered.nest)
+    for title, nodes in (("fused producers", kernel.producers), ("fused consumers", kernel.consumers)):
+        if nodes:
+            yield f"{title}: " + ", ".join(f"{label(node)} ({node.operator.name})" for node in nodes)
+    yield "directives:" + ("".join(f"\n  s.{each.source()}" for each in lowered.plan.directives) or " none")
+    yield from _memory(lowered.body, target)
+    yield from (f"packed once: {_size(buffer.nbytes)}, laid out as {list(buffer.shape)}" for buffer in lowered.packed)
+    tails = list(dict.fromkeys(_tails(lowered.nest)))
+    yield f"tail kernels: {'; '.join(tails) or 'none'}"
+    yield from kernel.notes
+    yield from _why_slow(lowered)
+
+
+def _memory(body: Block, target: Target) -> Iterator[str]:
+    buffers = [statement.buffer for statement in visit.statements(body) if isinstance(statement, Allocate)]
+    accumulators = [buffer for buffer in buffers if buffer.space == "register"]
+    if accumulators:
+        tile = max(accumulators, key=lambda buffer: buffer.size)
+        vectors = tile.padded or any(isinstance(each, Store) and each.buffer is tile and each.indices[-1:] and each.indices[-1].lanes > 1 for each in visit.statements(body))
+        count = -(-tile.size // min(static(tile.shape[-1]), target.lanes(tile.dtype))) if vectors else tile.size
+        spills = "; they will spill" if count >= target.vector_registers else ""
+        shape = "×".join(map(str, tile.shape)) or "1"
+        yield f"registers: {count} of {target.vector_registers} accumulate a {shape} tile{spills}"
+    else:
+        yield "registers: no accumulators"
+    described = [f"{_size(buffer.nbytes)} for {buffer.name!r}, laid out as {list(buffer.shape)}" for buffer in buffers if buffer.space != "register"]
+    yield from (f"scratch: {text}" for text in dict.fromkeys(described))
+
+
+def _tails(nest: Nest, outer_sizes: Mapping[Axis, frozenset[int]] | None = None) -> Iterator[str]:
+    sizes = dict(outer_sizes or {})
+    for loop in nest.loops:
+        span = Span.of((index(0),), index(loop.extent), sizes.get(loop.axis, [loop.extent]))
+        if loop.is_fixed and loop.trips > 1:
+            yield from (f"{loop.name} of {size} instead of {loop.extent}" for size in sorted(span.sizes - {loop.extent}))
+        sizes[loop.axis] = span.tile(loop.step, index(0)).sizes
+    for segment in nest.segments:
+        whole = sizes.get(segment.axis, [segment.stop])
+        lengths = frozenset(min(size, segment.stop) - segment.start for size in whole)
+        yield from _tails(segment.body, sizes | {segment.axis: lengths})
+
+
+def _why_slow(lowered: LoweredKernel) -> Iterator[str]:
+    loops = list(lowered.nest.all_loops())
+    compute = lowered.kernel.resolved
+    vectors = [loop for loop in loops if loop.kind == "vector"]
+    if not vectors:
+        asked = lowered.plan.named("vectorize") + lowered.plan.named("vectorize_reduction")
+        trivial = asked or all(loop.trips <= 1 for loop in loops)
+        yield "not vectorised: " + ("its innermost loops have one iteration" if trivial else "its schedule has no vectorize")
+    staged = {action["input_idx"] for name in ("pack_at", "fuse_producer_at") for action in lowered.plan.named(name)}
+    for axis in dict.fromkeys(loop.axis for loop in vectors):
+        for place, source in enumerate(lowered.kernel.node.sources):
+            reads = [lowered.kernel.resolve(load) for load in lowered.kernel.accesses(place)]
+            if place not in staged and any(access.strides(read, axis) - {1} for read in reads):
+                yield f"not contiguous along the vector loop: {label(source)} is gathered or transposed; pack_at can help"
+    if not any(loop.kind == "parallel" and loop.trips > 1 for loop in loops):
+        single = all(axis.extent == 1 for axis in compute.parallel_axes)
+        yield "on one thread: " + ("it has one result" if single else "too little work for threads, or no parallelize in its schedule")

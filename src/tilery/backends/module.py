@@ -1,0 +1,171 @@
+"""Compiled graphs, as functions on arrays."""
+
+from __future__ import annotations
+
+import os
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from functools import lru_cache
+from pathlib import Path
+from typing import Any
+
+from tilery.backends.build import Build
+from tilery.backends.evaluation import Evaluator, Executor, Parameters
+from tilery.backends.explain import explain
+from tilery.codegen.export import Bundle, export
+from tilery.errors import ArgumentError, CompileError, GraphError
+from tilery.graph.graph import Graph
+from tilery.graph.types import ConstantTensorType
+from tilery.ir.expressions import Buffer, static
+from tilery.runtime.arguments import Parameter, as_array
+from tilery.runtime.executable import Code, Executable
+
+MAX_SPECIALISATIONS = 64
+
+
+@dataclass(frozen=True)
+class OutputFile:
+    stem: str
+    executable: bool
+
+    @property
+    def suffix(self) -> str:
+        return ".exe" if self.executable else ".so"
+
+
+class Module(ABC):
+    """A compiled graph. Calls release the GIL, and any number of threads may make them."""
+
+    def __init__(self, graph: Graph, file: OutputFile) -> None:
+        self._graph, self._file = graph, file
+
+    @property
+    def graph(self) -> Graph:
+        return self._graph
+
+    @property
+    def name(self) -> str:
+        return self._graph.name
+
+    @property
+    def payload_name(self) -> str:
+        """The exported function's symbol."""
+        return self._graph.name
+
+    @property
+    def file_type(self) -> str:
+        return "executable" if self._file.executable else "shlib"
+
+    @property
+    def file_name(self) -> str:
+        """Where `export` writes, unless it is told otherwise."""
+        return self._file.stem + self._file.suffix
+
+    @abstractmethod
+    def __call__(self, *inputs: Any, out: Any = None) -> Any:
+        """One NumPy array, or a tuple for several outputs; `out` if it is given.
+
+        Arguments are NumPy, torch or DLPack arrays. Contiguous ones are not copied.
+        """
+
+    @abstractmethod
+    def specialised(self, inputs: Sequence[Any] | None = None) -> StaticModule:
+        """The module that a call on these inputs runs."""
+
+    def export(self, stem: str | os.PathLike[str] | None = None) -> None:
+        """Writes `file_name` and a C header beside it, or both at another path, given without a suffix."""
+        path = self._file.stem if stem is None else os.fspath(stem)
+        bundle = self.specialised().bundle()
+        export(bundle, Path(path + self._file.suffix), Path(f"{path}.h"), executable=self._file.executable)
+
+    def explain(self) -> str:
+        """Each kernel's loops, directives, registers, scratch and tails, and why anything was left slow."""
+        return explain(self.specialised().build)
+
+    def assembly(self) -> str:
+        return self.specialised().build.assembly()
+
+    def get_evaluator(
+        self,
+        repeat: int = 1,
+        number: int = 1,
+        min_repeat_ms: float = 100,
+        validate: bool = False,
+        parameters: Parameters | None = None,
+    ) -> Evaluator:
+        """Times `repeat` runs, each of at least `number` calls and at least `min_repeat_ms`."""
+        return Evaluator(self, repeat, number, min_repeat_ms, validate, parameters)
+
+    def get_executor(self, validate: bool = False, parameters: Parameters | None = None) -> Executor:
+        """Runs once. `parameters` is ([inputs], [outputs]); without it the inputs are random."""
+        return Executor(self, validate, parameters)
+
+
+class StaticModule(Module):
+    """Code for one set of sizes."""
+
+    def __init__(self, build: Build, file: OutputFile) -> None:
+        super().__init__(build.lowered.graph, file)
+        self.build = build
+        self._executable = self._load() if build.target.is_runnable else None
+
+    @property
+    def executable(self) -> Executable:
+        if self._executable is None:
+            raise CompileError(self.build.target.why_not_runnable())
+        return self._executable
+
+    def __call__(self, *inputs: Any, out: Any = None) -> Any:
+        return (self._executable or self.executable).call(inputs, out)
+
+    def specialised(self, inputs: Sequence[Any] | None = None) -> StaticModule:
+        return self
+
+    def bundle(self) -> Bundle:
+        build, lowered = self.build, self.build.lowered
+        buffers = (lowered.inputs, lowered.outputs, lowered.bound, lowered.constants, lowered.derived)
+        return Bundle(self.name, build.target, build.artifact, *buffers)
+
+    def _load(self) -> Executable:
+        lowered = self.build.lowered
+        code = Code(self.build.artifact, ["tilery_main", *["tilery_prepare"] * bool(lowered.derived)])
+        arrays = dict(lowered.constants)
+        if lowered.derived:
+            prepare = Executable(self.name, code, "tilery_prepare", _parameters(lowered.constants), _parameters(lowered.derived))
+            derived = [parameter.empty() for parameter in prepare.outputs]
+            prepare.time(list(arrays.values()), derived, 1)
+            arrays.update(zip(lowered.derived, derived, strict=True))
+        bound = [arrays[buffer] for buffer in lowered.bound]
+        return Executable(self.name, code, "tilery_main", _parameters(lowered.inputs), _parameters(lowered.outputs), bound)
+
+
+def _parameters(buffers: Iterable[Buffer]) -> list[Parameter]:
+    return [Parameter(buffer.name, buffer.dtype, tuple(map(static, buffer.shape))) for buffer in buffers]
+
+
+class SpecialisingModule(Module):
+    """For a graph with symbolic sizes or untyped inputs: compiles for each new set, and keeps the recent ones."""
+
+    def __init__(self, graph: Graph, file: OutputFile, compile_static: Callable[[Graph], StaticModule]) -> None:
+        super().__init__(graph, file)
+
+        def for_types(*types: tuple[tuple[int, ...], Any]) -> StaticModule:
+            try:
+                return compile_static(graph.specialised([ConstantTensorType(*type_) for type_ in types]))
+            except GraphError as error:
+                raise ArgumentError(f"{graph.name}: these inputs do not fit the graph: {error}") from None
+
+        self._for_types = lru_cache(MAX_SPECIALISATIONS)(for_types)
+
+    def __call__(self, *inputs: Any, out: Any = None) -> Any:
+        return self.specialised(inputs)(*inputs, out=out)
+
+    def specialised(self, inputs: Sequence[Any] | None = None) -> StaticModule:
+        if inputs is None:
+            raise ArgumentError(
+                f"{self.name}: this needs sizes, and the graph leaves some open. "
+                "Use module.specialised(inputs), or give an evaluator its parameters"
+            )
+        arrays = [as_array(value, f"{self.name}: input {position}") for position, value in enumerate(inputs)]
+        return self._for_types(*[(array.shape, array.dtype) for array in arrays])

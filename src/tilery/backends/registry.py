@@ -1,0 +1,21 @@
+"""The back ends by name, and `compile`."""
+
+from tilery.backends import llvm
+from tilery.backends.backend import Backend
+from tilery.backends.module import Module
+from tilery.errors import ArgumentError, brief, choices
+from tilery.graph.graph import Graph
+from tilery.schedule.scheduler import Schedule
+
+BACKENDS: dict[str, type[Backend]] = {"llvm": llvm.Backend}
+
+
+def compile(
+    graph: Graph, *, backend: str = "llvm", schedule: Schedule | None = None, device: str | None = None
+) -> Module:
+    """Compiles a graph into a function on arrays. Nodes that `schedule` leaves out get default schedules."""
+    if not isinstance(backend, str) or backend not in BACKENDS:
+        raise ArgumentError(f"compile: unknown backend {brief(backend)}; the back ends are {choices(BACKENDS)}")
+    if device not in (None, "cpu"):
+        raise ArgumentError(f"compile: unknown device {brief(device)}; the devices are 'cpu'")
+    return BACKENDS[backend](graph).get_compiler().compile(schedule)

@@ -1,0 +1,100 @@
+"""Compares compiled results with the interpreter's.
+
+The tolerance is measured, not guessed: the graph is interpreted a second time with every node's result
+moved by as much as rounding may move it, which for a sum grows with the size of its terms.
+"""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from tilery.compute.definition import Reducer, volume
+from tilery.compute.evaluate import evaluate
+from tilery.dtypes import BOOL, Array, as_dtype
+from tilery.graph.graph import Graph
+from tilery.graph.node import SOURCE, Node
+from tilery.graph.types import Tensor, buffer_for
+from tilery.ir.expressions import static
+from tilery.runtime.arguments import Parameter
+
+_MARGIN = 4
+
+
+@dataclass(frozen=True)
+class Reference:
+    values: Array
+    tolerance: Array
+
+    def poison(self) -> Array:
+        """An array that differs from the reference everywhere, so that an element left unwritten shows."""
+        if not as_dtype(self.values.dtype).is_float:
+            return np.asarray(~self.values, order="C")
+        return np.where(np.isnan(self.values), 0, np.nan).astype(self.values.dtype, order="C")
+
+
+def random_inputs(parameters: Sequence[Parameter], seed: int = 0) -> list[Array]:
+    """Of both signs where the dtype has them."""
+    random = np.random.default_rng(seed)
+    arrays = [parameter.empty() for parameter in parameters]
+    for parameter, array in zip(parameters, arrays, strict=True):
+        if parameter.dtype.is_float:
+            array[...] = random.random(array.shape, np.float64 if parameter.dtype.size > 4 else np.float32) * 2 - 1
+        else:
+            low, high = (0, 2) if parameter.dtype is BOOL else (max(-100, int(parameter.dtype.lowest)), 100)
+            array[...] = random.integers(low, high, array.shape, np.int8)
+    return arrays
+
+
+def expected_outputs(graph: Graph, inputs: Sequence[Any]) -> list[Reference]:
+    random = np.random.default_rng(0)
+    references = []
+    disturbed = graph.interpret(inputs, lambda node, tensors: [_disturbed(node, tensors, random)])
+    for exact, moved in zip(graph.forward(inputs), disturbed, strict=True):
+        with np.errstate(all="ignore"):
+            values = exact.numpy().astype(np.float64)
+            spread = np.nan_to_num(np.abs(moved.numpy().astype(np.float64) - values), nan=0, posinf=0)
+        # One element's disturbances may cancel by chance, so it also gets the typical one.
+        typical = np.quantile(spread, 0.9) if spread.size else 0
+        references.append(Reference(np.array(exact.numpy()), _MARGIN * (spread + typical)))
+    return references
+
+
+def _disturbed(node: Node, tensors: list[Tensor], random: np.random.Generator) -> Tensor:
+    (result,) = node.forward(tensors)
+    dtype = as_dtype(result.type.dtype)
+    if node.operator is SOURCE or not dtype.is_float:
+        return result
+    buffers = [buffer_for("input", tensor.type) for tensor in tensors]
+    compute = node.operator.define(buffers)
+    with np.errstate(all="ignore"):
+        values = result.numpy().astype(np.float64)
+        error = 2 * dtype.epsilon * np.abs(values)
+        if compute.reducer is Reducer.SUM:
+            arrays = {buffer: tensor.numpy() for buffer, tensor in zip(buffers, tensors, strict=True)}
+            terms = np.abs(evaluate(compute, arrays, magnitudes=True).astype(np.float64))
+            count = static(volume(compute.reduction_axes))
+            error += dtype.arithmetic.epsilon * (terms + math.sqrt(count) * np.abs(values))
+        error = np.nan_to_num(error, nan=0, posinf=0) * random.choice([-1, 1], values.shape)
+        return Tensor(np.asarray(values + error).astype(dtype.numpy))
+
+
+def first_mismatch(expected: Sequence[Reference], outputs: Sequence[Array]) -> str | None:
+    for position, (reference, actual) in enumerate(zip(expected, outputs, strict=True)):
+        with np.errstate(all="ignore"):
+            good = actual == reference.values
+            if as_dtype(actual.dtype).is_float:
+                got, wanted = actual.astype(np.float64), reference.values.astype(np.float64)
+                good = good | (np.abs(got - wanted) <= reference.tolerance) | (np.isnan(got) & np.isnan(wanted))
+            else:  # an integer made from floats may fall on either side of a rounding
+                good = good | (np.abs(actual.astype(np.float64) - reference.values) < reference.tolerance / 2)
+        if not good.all():
+            index = tuple(int(place) for place in np.unravel_index(np.argmin(good), good.shape))
+            return (
+                f"output {position} differs from the interpreter at index {index}: got {actual[index]}, expected "
+                f"{reference.values[index]} ± {reference.tolerance[index]:.3g} "
+                f"({good.size - np.count_nonzero(good):,} of {good.size:,} elements differ)"
+            )
+    return None

@@ -1,0 +1,1 @@
+"""From flat IR to machine code: printing, assembling, the disk cache and export."""

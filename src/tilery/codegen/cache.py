@@ -1,0 +1,82 @@
+"""The disk cache of machine code. Losing it, or being unable to write it, costs only time."""
+
+import hashlib
+import json
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+
+from tilery import config
+from tilery.codegen.llvm.machine import LLVM_VERSION
+from tilery.storage import write_whole
+from tilery.target import Target
+
+MAX_CACHE_BYTES = 1 << 30
+_SUFFIX = ".code"
+_DIGEST_BYTES = 32
+
+
+@dataclass(frozen=True)
+class Artifact:
+    """An object file, and the scratch memory that one call of it and each worker need."""
+
+    code: bytes
+    shared_bytes: int = 0
+    worker_bytes: int = 0
+
+
+def cached(source: str, target: Target, build: Callable[[], Artifact]) -> Artifact:
+    """The artifact stored for this source and target; built and stored if it is missing or damaged."""
+    identity = (source, target.cpu, target.triple, sorted(target.features), LLVM_VERSION, _compiler_identity())
+    key = hashlib.sha256(json.dumps(identity).encode()).hexdigest()
+    path = config.cache_folder() / f"{key}{_SUFFIX}"
+    artifact = _read(path)
+    if artifact is None:
+        artifact = build()
+        with suppress(OSError):
+            _write(path, artifact)
+            if key.startswith("00"):  # listing the folder is too slow to do on every write
+                prune(path.parent, MAX_CACHE_BYTES)
+    return artifact
+
+
+def prune(folder: Path, limit: int) -> None:
+    """Deletes the oldest entries until the rest fit in `limit` bytes."""
+    entries = [(path.stat(), path) for path in folder.glob(f"*{_SUFFIX}")]
+    for status, path in sorted(entries, key=lambda entry: -entry[0].st_mtime):
+        limit -= status.st_size
+        if limit < 0:
+            path.unlink(missing_ok=True)
+
+
+@cache
+def _compiler_identity() -> list[object]:
+    """The version, and the files that turn IR into code: a checkout changes those between versions."""
+    package = Path(__file__).parent.parent
+    files = [path for part in ("ir", "passes", "codegen") for path in sorted((package / part).rglob("*.py"))]
+    return [config.VERSION, *((status.st_size, status.st_mtime_ns) for status in map(Path.stat, files))]
+
+
+def _checksum(path: Path, payload: bytes) -> bytes:
+    """Covers the key too, so that an entry copied to another's name is seen as damaged."""
+    return hashlib.sha256(path.name.encode() + payload).digest()
+
+
+def _read(path: Path) -> Artifact | None:
+    try:
+        content = path.read_bytes()
+    except OSError:
+        return None
+    payload = content[_DIGEST_BYTES:]
+    if content[:_DIGEST_BYTES] != _checksum(path, payload):
+        return None
+    sizes, _, code = payload.partition(b"\n")
+    return Artifact(code, *json.loads(sizes))
+
+
+def _write(path: Path, artifact: Artifact) -> None:
+    payload = json.dumps([artifact.shared_bytes, artifact.worker_bytes]).encode() + b"\n" + artifact.code
+    path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+    write_whole(path, _checksum(path, payload) + payload)

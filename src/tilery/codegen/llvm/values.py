@@ -1,0 +1,230 @@
+"""Prints expressions and memory accesses as LLVM instructions, each distinct value once."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from tilery.dtypes import BOOL, FLOAT16, INDEX
+from tilery.codegen.llvm import syntax
+from tilery.codegen.llvm.syntax import memory_type, value_type, vector_of
+from tilery.ir import build, linear, visit
+from tilery.ir.expressions import TRUE, Buffer, Const, Expr, Lanes, Load, Op, Shuffle, Sum, Var
+from tilery.ir.statements import Store
+
+ZEROS = "@zeros = internal constant [512 x i8] zeroinitializer, align 64"
+"""What a load reads in place of its address when a scalar mask is false: that needs no branch."""
+
+
+class Values:
+    """The instructions of one function, and which of their results can still be used."""
+
+    def __init__(self) -> None:
+        self.lines: list[str] = []
+        self.bound: dict[Var | Buffer, str] = {}
+        """Loop counters, parameters and buffers' addresses."""
+        self.slots: dict[Var, str] = {}
+        """The stack slot of each assigned variable; LLVM turns them into registers."""
+        self._known: dict[tuple[Expr | Buffer, int | Expr], str] = {}
+        self._readers: dict[Var | Buffer, list[tuple[Expr | Buffer, int | Expr]]] = {}
+        self._count = 0
+
+    def fresh(self) -> str:
+        self._count += 1
+        return f"%v{self._count}"
+
+    def emit(self, instruction: str) -> str:
+        name = self.fresh()
+        self.lines.append(f"  {name} = {instruction}")
+        return name
+
+    def do(self, instruction: str) -> None:
+        self.lines.append(f"  {instruction}")
+
+    def forget(self, changed: Var | Buffer | None) -> None:
+        """Drops the values that were computed from something that changes."""
+        for key in self._readers.pop(changed, ()) if changed is not None else ():
+            self._known.pop(key, None)
+
+    @contextmanager
+    def scope(self) -> Iterator[None]:
+        """Values computed inside are not available after it."""
+        before = dict(self._known)
+        yield
+        self._known = {key: name for key, name in self._known.items() if before.get(key) == name}
+
+    def _remember(self, key: tuple[Expr | Buffer, int | Expr], name: str, reads: frozenset[Var | Buffer]) -> str:
+        self._known[key] = name
+        for source in reads:
+            self._readers.setdefault(source, []).append(key)
+        return name
+
+    def of(self, node: Expr, lanes: int = 0) -> str:
+        """The value's name, broadcast to `lanes`."""
+        lanes = lanes or node.lanes
+        if isinstance(node, Const):
+            return syntax.literal(node, lanes)
+        known = self._known.get((node, lanes))
+        if known is None:
+            if node.depth > visit.SAFE_DEPTH:
+                for inner in visit.subexpressions(*node.operands, stop=lambda each: (each, each.lanes) in self._known):
+                    self.of(inner)
+            name = self._compute(node) if lanes == node.lanes else self._broadcast(node, lanes)
+            known = self._remember((node, lanes), name, node.reads)
+        return known
+
+    def typed(self, node: Expr, lanes: int = 0) -> str:
+        return f"{value_type(node.dtype, lanes or node.lanes)} {self.of(node, lanes)}"
+
+    def _broadcast(self, node: Expr, lanes: int) -> str:
+        single = vector_of(value_type(node.dtype), lanes)
+        first = self.emit(f"insertelement {single} poison, {self.typed(node)}, i32 0")
+        return self.emit(f"shufflevector {single} {first}, {single} poison, <{lanes} x i32> zeroinitializer")
+
+    def _compute(self, node: Expr) -> str:
+        if isinstance(node, Op):
+            return self._operation(node)
+        if isinstance(node, Load):
+            return self._load(node)
+        if isinstance(node, Sum):
+            return self._sum(node)
+        if isinstance(node, Var):
+            if node in self.slots:
+                return self.emit(f"load {value_type(node.dtype, node.lanes)}, ptr {self.slots[node]}")
+            return self.bound[node]
+        if isinstance(node, Lanes):
+            return syntax.integer_vector("i64", range(node.lanes))
+        assert isinstance(node, Shuffle)
+        lanes = max(operand.lanes for operand in node.operands)
+        first, second = self.typed(node.operands[0], lanes), self.typed(node.operands[-1], lanes)
+        if node.lanes == 1:
+            return self.emit(f"extractelement {first}, i32 {node.picks[0]}")
+        picks = syntax.integer_vector("i32", node.picks)
+        return self.emit(f"shufflevector {first}, {second}, <{node.lanes} x i32> {picks}")
+
+    def _sum(self, node: Sum) -> str:
+        """Adds the last part to the rest, so that sums share their prefixes."""
+        terms = sorted(node.terms, key=lambda item: item[0].lanes)
+        if node.constant:
+            name, left, right = "add", linear.combine(terms), build.index(node.constant)
+        elif len(terms) > 1:
+            name, left, right = "add", linear.combine(terms[:-1]), linear.combine(terms[-1:])
+        else:
+            name, left, right = "mul", terms[0][0], build.index(terms[0][1])
+        return self.emit(f"{name} {self.typed(left, node.lanes)}, {self.of(right, node.lanes)}")
+
+    def _operation(self, node: Op) -> str:
+        name, lanes, first = node.name, node.lanes, node.operands[0]
+        if name in ("cast", "bitcast"):
+            return self._cast(node)
+        if name in ("floordiv", "mod"):
+            return self._division(node)
+        if name == "select":
+            arms = ", ".join(self.typed(arm, lanes) for arm in node.operands[1:])
+            return self.emit(f"select {self.typed(first)}, {arms}")
+        kind = value_type(first.dtype, lanes)
+        operands = [self.of(operand, lanes) for operand in node.operands]
+        plain, arguments = f"{kind} {', '.join(operands)}", ", ".join(f"{kind} {value}" for value in operands)
+        if first.dtype.is_float:
+            if name in syntax.FLOAT_INTRINSICS:
+                return self.emit(f"call {kind} @llvm.{syntax.FLOAT_INTRINSICS[name]}({arguments})")
+            if name in syntax.FLOAT_COMPARISONS:
+                return self.emit(f"fcmp {syntax.FLOAT_COMPARISONS[name]} {plain}")
+            return self.emit(f"{'fneg' if name == 'neg' else syntax.FLOAT_INSTRUCTIONS[name]} {plain}")
+        sign = "s" if first.dtype.kind == "signed" else "u"
+        match name:
+            case "min" | "max":
+                return self.emit(f"call {kind} @llvm.{sign}{name}({arguments})")
+            case "abs":
+                return self.emit(f"call {kind} @llvm.abs({arguments}, i1 false)") if sign == "s" else operands[0]
+            case "neg":
+                return self.emit(f"sub {kind} zeroinitializer, {operands[0]}")
+            case "lt" | "le" | "eq" | "ne":
+                return self.emit(f"icmp {sign * name.startswith('l')}{name} {plain}")
+            case "shr":
+                return self.emit(f"{'ashr' if sign == 's' else 'lshr'} {plain}")
+        return self.emit(f"{name} {plain}")
+
+    def _cast(self, node: Op) -> str:
+        (source,) = node.operands
+        value, result = self.typed(source), value_type(node.dtype, node.lanes)
+        half = vector_of("half", node.lanes)
+        if node.name == "bitcast":
+            return self.emit(f"bitcast {value} to {result}")
+        if node.dtype is BOOL:
+            return self.of(build.op("ne", source, 0))
+        if source.dtype is FLOAT16:
+            return self.emit(f"fpext {half} {self.emit(f'bitcast {value} to {half}')} to {result}")
+        if node.dtype is FLOAT16:
+            return self.emit(f"bitcast {half} {self.emit(f'fptrunc {value} to {half}')} to {result}")
+        if source.dtype.is_float and node.dtype.is_integer:
+            return self.emit(f"call {result} @llvm.fpto{'s' if node.dtype.kind == 'signed' else 'u'}i.sat({value})")
+        return self.emit(f"{syntax.conversion(source.dtype, node.dtype)} {value} to {result}")
+
+    def _division(self, node: Op) -> str:
+        """Floors, and never traps: the hardware does on a zero divisor and on lowest // -1."""
+        (dividend, divisor), lanes = node.operands, node.lanes
+        kind, wants_quotient = value_type(node.dtype, lanes), node.name == "floordiv"
+        if node.dtype is INDEX and dividend.low >= 0 and divisor.low > 0:
+            return self.emit(f"{'udiv' if wants_quotient else 'urem'} {self.typed(dividend, lanes)}, {self.of(divisor, lanes)}")
+        sign = "s" if node.dtype.kind == "signed" else "u"
+        traps = build.op("eq", divisor, 0)
+        if sign == "s":
+            traps |= build.op("eq", divisor, -1)
+        safe = build.select(traps, 1, divisor)
+        quotient, remainder = Var("quotient", node.dtype, lanes), Var("remainder", node.dtype, lanes)
+        for result, name in ((quotient, "div"), (remainder, "rem")):
+            self.bound[result] = self.emit(f"{sign}{name} {kind} {self.of(dividend, lanes)}, {self.of(safe, lanes)}")
+        rounded_up = build.op("ne", remainder, 0) & ((remainder ^ safe) < 0)
+        if wants_quotient:
+            return self.of(build.select(traps, dividend * divisor, build.select(rounded_up, quotient - 1, quotient)), lanes)
+        return self.of(build.select(rounded_up, remainder + safe, remainder), lanes)
+
+    def address(self, buffer: Buffer, offset: Expr) -> str:
+        """The constant is added last, where it becomes the instruction's displacement."""
+        terms, constant = linear.terms_of(offset)
+        if not terms and not constant:
+            return self.bound[buffer]
+        known = self._known.get((buffer, offset))
+        if known is not None:
+            return known
+        base, step = (self.address(buffer, offset - constant), build.index(constant)) if constant else (self.bound[buffer], offset)
+        name = self.emit(f"getelementptr {memory_type(buffer.dtype)}, ptr {base}, {self.typed(step)}")
+        return self._remember((buffer, offset), name, offset.reads)
+
+    def _pointer(self, buffer: Buffer, offset: Expr, lanes: int) -> tuple[str, bool]:
+        """One pointer if the lanes are consecutive, else one for each; and which of the two."""
+        varying = linear.combine(item for item in linear.terms_of(offset)[0] if item[0].lanes > 1)
+        base = self.address(buffer, offset - varying)
+        if lanes == 1 or varying is Lanes(lanes):
+            return base, True
+        steps = self.typed(varying, lanes)
+        if max(-varying.low, varying.high) < 1 << 31:  # gathers are twice as wide with 32-bit indices
+            steps = f"<{lanes} x i32> {self.emit(f'trunc {steps} to <{lanes} x i32>')}"
+        return self.emit(f"getelementptr {memory_type(buffer.dtype)}, ptr {base}, {steps}"), False
+
+    def _load(self, node: Load) -> str:
+        lanes, align = node.lanes, node.dtype.size
+        kind = memory_type(node.dtype, lanes)
+        pointer, dense = self._pointer(node.buffer, node.indices[0], lanes)
+        if dense and node.mask.lanes == 1:
+            if node.mask is not TRUE:
+                pointer = self.emit(f"select {self.typed(node.mask)}, ptr {pointer}, ptr @zeros")
+            value = self.emit(f"load {kind}, ptr {pointer}, align {align}")
+        else:
+            how = "load(ptr" if dense else f"gather(<{lanes} x ptr>"
+            rest = f"{self.typed(node.mask, lanes)}, {kind} zeroinitializer"
+            value = self.emit(f"call {kind} @llvm.masked.{how} align {align} {pointer}, {rest})")
+        return self.emit(f"icmp ne {kind} {value}, zeroinitializer") if node.dtype is BOOL else value
+
+    def store(self, store: Store) -> None:
+        dtype, lanes = store.buffer.dtype, store.indices[0].lanes
+        kind, value = memory_type(dtype, lanes), self.of(store.value, lanes)
+        if dtype is BOOL:
+            value = self.emit(f"zext {value_type(BOOL, lanes)} {value} to {kind}")
+        pointer, dense = self._pointer(store.buffer, store.indices[0], lanes)
+        if dense and store.mask is TRUE:
+            self.do(f"store {kind} {value}, ptr {pointer}, align {dtype.size}")
+        else:
+            assert lanes > 1, "a scalar store is made conditional with If"
+            how = f"store({kind} {value}, ptr" if dense else f"scatter({kind} {value}, <{lanes} x ptr>"
+            self.do(f"call void @llvm.masked.{how} align {dtype.size} {pointer}, {self.typed(store.mask, lanes)})")
+        self.forget(store.buffer)

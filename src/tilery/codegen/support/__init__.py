@@ -1,0 +1,25 @@
+"""The native code that every compiled program relies on: the thread pool and scratch memory."""
+
+from importlib import resources
+from string import Template
+
+from tilery import config
+from tilery.codegen import cache
+from tilery.codegen.llvm import machine
+from tilery.target import Target
+
+_PAUSES = {"x86_64": "call void @llvm.x86.sse2.pause()", "aarch64": "call void @llvm.aarch64.hint(i32 1)"}
+_MADV_HUGEPAGE, _MADV_NORMAL = 14, 0
+
+
+def support_code(target: Target, *extra_sources: str) -> bytes:
+    files = resources.files(__name__)
+    text = "\n".join([(files / "pool.ll").read_text(), (files / "scratch.ll").read_text(), *extra_sources])
+    linux = "linux" in target.triple
+    text = Template(text).substitute(
+        pause=_PAUSES.get(target.architecture, ""),
+        monotonic_clock=1 if linux else 6,
+        huge_pages=_MADV_HUGEPAGE if linux else _MADV_NORMAL,
+        max_threads=config.MAX_THREADS,
+    )
+    return cache.cached(text, target, lambda: cache.Artifact(machine.object_code(text, target, optimise=False))).code

@@ -1,0 +1,51 @@
+"""How a computation walks through memory."""
+
+from collections.abc import Sequence
+
+from tilery.compute.definition import Axis
+from tilery.ir import build, linear, visit
+from tilery.ir.expressions import Expr, Load, Op
+
+
+def offset_of(load: Load) -> Expr:
+    return build.ravel(load.indices, load.buffer.shape)
+
+
+def stride(offset: Expr, axis: Axis) -> int | None:
+    """The step of an offset along an axis, or None if it is not a constant."""
+    varying = [(term, factor) for term, factor in linear.terms_of(offset)[0] if axis in term.reads]
+    if not varying:
+        return 0
+    return varying[0][1] if len(varying) == 1 and varying[0][0] is axis else None
+
+
+def strides(value: Expr, axis: Axis) -> set[int | None]:
+    """The steps along an axis of those loads in `value` that move with it."""
+    return {stride(offset_of(load), axis) for load in visit.loads(value)} - {0}
+
+
+def is_affine(index: Expr) -> bool:
+    return all(isinstance(term, Axis) for term, _ in linear.terms_of(index)[0])
+
+
+def same_offset(first: Expr, second: Expr) -> bool:
+    gap = first - second
+    return gap.low == gap.high == 0
+
+
+def moving_axes(value: Expr, axes: Sequence[Axis]) -> list[Axis]:
+    """Those of `axes` that `value` changes with."""
+    return [axis for axis in axes if axis in value.reads and axis.extent != 1]
+
+
+def arithmetic_cost(value: Expr) -> int:
+    """Roughly the instructions that `value` takes beyond moving, converting and padding data."""
+    names = [node.name for node in visit.subexpressions(value) if isinstance(node, Op) and node.reads - _indices(node)]
+    return sum(_COSTS.get(name, 1) for name in names)
+
+
+def _indices(node: Expr) -> set[Axis]:
+    return {source for source in node.reads if isinstance(source, Axis)}
+
+
+_COSTS = {"cast": 0, "select": 0, "exp": 20, "log": 25, "tanh": 25, "erf": 30, "div": 4, "sqrt": 4}

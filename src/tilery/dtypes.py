@@ -1,0 +1,115 @@
+"""The one table of element types."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, Literal, TypeAlias
+
+import numpy as np
+import numpy.typing as npt
+
+from tilery.errors import GraphError, brief, choices
+
+Array: TypeAlias = npt.NDArray[Any]
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class DType:
+    """An element type. Each exists once, so `is` compares them."""
+
+    name: str
+    kind: Literal["float", "signed", "unsigned", "bool"]
+    size: int
+    c_name: str
+    fraction_bits: int = 0
+
+    @property
+    def bits(self) -> int:
+        return 8 * self.size
+
+    @property
+    def is_float(self) -> bool:
+        return self.kind == "float"
+
+    @property
+    def is_integer(self) -> bool:
+        return self.kind in ("signed", "unsigned")
+
+    @property
+    def is_narrow_float(self) -> bool:
+        return self.is_float and self.size < 4
+
+    @property
+    def arithmetic(self) -> "DType":
+        """The type that calculations run in: narrow floats are only stored."""
+        return FLOAT32 if self.is_narrow_float else self
+
+    @property
+    def epsilon(self) -> float:
+        return 2.0**-self.fraction_bits
+
+    @property
+    def lowest(self) -> int | float:
+        if self.is_float:
+            return -np.inf
+        return -(1 << (self.bits - 1)) if self.kind == "signed" else 0
+
+    @property
+    def highest(self) -> int | float:
+        if self.is_float:
+            return np.inf
+        return 1 if self.kind == "bool" else (1 << (self.bits - (self.kind == "signed"))) - 1
+
+    @cached_property
+    def numpy(self) -> np.dtype[Any]:
+        if self is BFLOAT16:
+            import ml_dtypes  # takes longer to import than all of Tilery
+
+            return np.dtype(ml_dtypes.bfloat16)
+        return np.dtype("int64" if self is INDEX else self.name)
+
+    def __repr__(self) -> str:
+        return self.name
+
+
+BOOL = DType("bool", "bool", 1, "bool")
+INT8, INT16, INT32, INT64 = (DType(f"int{n}", "signed", n // 8, f"int{n}_t") for n in (8, 16, 32, 64))
+UINT8, UINT16, UINT32, UINT64 = (DType(f"uint{n}", "unsigned", n // 8, f"uint{n}_t") for n in (8, 16, 32, 64))
+FLOAT16 = DType("float16", "float", 2, "uint16_t", 10)
+BFLOAT16 = DType("bfloat16", "float", 2, "uint16_t", 7)
+FLOAT32 = DType("float32", "float", 4, "float", 23)
+FLOAT64 = DType("float64", "float", 8, "double", 52)
+INDEX = DType("index", "signed", 8, "int64_t")
+"""Sizes and addresses. Unlike int64 it never wraps, which is what lets it be simplified."""
+
+_FLOATS = (FLOAT16, BFLOAT16, FLOAT32, FLOAT64)
+_INTEGERS = (INT8, INT16, INT32, INT64, UINT8, UINT16, UINT32, UINT64)
+DTYPES = {dtype.name: dtype for dtype in (*_FLOATS, *_INTEGERS, BOOL)}
+
+
+def dtype_name(value: object) -> str:
+    """The name of a type given as a string, a NumPy type or a torch type."""
+    if isinstance(value, DType | np.dtype):
+        return value.name
+    if isinstance(value, type):
+        return str(np.dtype(value).name)
+    return str(value).removeprefix("torch.")
+
+
+def as_dtype(value: object) -> DType:
+    dtype = DTYPES.get(dtype_name(value))
+    if dtype is None:
+        raise GraphError(f"unknown dtype {brief(value)}; the dtypes are {choices(DTYPES)}")
+    return dtype
+
+
+def promote(first: DType, second: DType) -> DType:
+    """NumPy's promotion; bfloat16 promotes as float16 does, and the two meet in float32."""
+    if first is second:
+        return first
+    if BFLOAT16 not in (first, second):
+        return as_dtype(np.promote_types(first.numpy, second.numpy))
+    other = second if first is BFLOAT16 else first
+    if other is FLOAT16:
+        return FLOAT32
+    result = promote(FLOAT16, other)
+    return BFLOAT16 if result is FLOAT16 else result

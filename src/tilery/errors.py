@@ -1,0 +1,38 @@
+"""The exceptions that Tilery raises for a user's mistake."""
+
+from collections.abc import Iterable
+
+
+class TileryError(Exception):
+    """Base of every error that Tilery raises on purpose."""
+
+
+class GraphError(TileryError, ValueError):
+    """A graph, an operator's arguments or a graph file is not valid."""
+
+
+class ScheduleError(TileryError, ValueError):
+    """A scheduling directive cannot take effect."""
+
+
+class CompileError(TileryError, ValueError, RuntimeError):
+    """Code cannot be built, exported or run for the chosen target."""
+
+
+class ArgumentError(TileryError, ValueError, TypeError):
+    """A call's arguments, or a setting, do not fit."""
+
+
+class AllocationError(TileryError, MemoryError):
+    """The memory that a call needs is not available."""
+
+
+def choices(names: Iterable[object]) -> str:
+    """Lists the legal values in an error message."""
+    return ", ".join(map(repr, names)) or "none"
+
+
+def brief(value: object, limit: int = 80) -> str:
+    """Quotes a user's value in an error message, however large it is."""
+    text = repr(value)
+    return text if len(text) <= limit else text[: limit - 3] + "..."

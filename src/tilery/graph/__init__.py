@@ -1,0 +1,1 @@
+"""Graphs of operators: their types, their construction, their files, and their division into kernels."""

@@ -1,0 +1,175 @@
+"""Builds graphs: `with graph() as builder`, and the values that operators take and return."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from contextvars import ContextVar
+from typing import Any
+
+import numpy as np
+
+from tilery.dtypes import as_dtype
+from tilery.errors import GraphError, brief
+from tilery.graph.graph import Graph
+from tilery.graph.node import SOURCE, Node, ancestors
+from tilery.graph.operator import make_operator
+from tilery.graph.scalars import Arithmetic, Scalar, as_number
+from tilery.graph.types import Dimension, Tensor, TensorType
+from tilery.runtime.arguments import Parameter
+
+_open_builder: ContextVar[GraphBuilder | None] = ContextVar("open_builder", default=None)
+
+
+class Value(Node, Arithmetic):
+    """A node as the operators return it, with Python's arithmetic."""
+
+    @property
+    def shape(self) -> tuple[Dimension, ...] | None:
+        return self.type.shape
+
+    @property
+    def dtype(self) -> str | None:
+        return self.type.dtype
+
+    def apply(self, function: str, *operands: Any) -> Any:
+        if function == "true_divide" and self.dtype is not None and as_dtype(self.dtype).is_float:
+            function = "div"
+        return elementwise(function, operands, None)
+
+    def __eq__(self, other: object) -> Any:
+        return self._compare("equal", other)
+
+    def __ne__(self, other: object) -> Any:
+        return self._compare("not_equal", other)
+
+    __hash__ = Node.__hash__
+
+    def _compare(self, function: str, other: object) -> Any:
+        if isinstance(other, Value | Scalar | np.ndarray) or as_number(other) is not None:
+            return self.apply(function, self, other)
+        return NotImplemented
+
+    def __matmul__(self, other: Any) -> Value:
+        return apply("matmul", (self, other), {}, None)
+
+    def __rmatmul__(self, other: Any) -> Value:
+        return apply("matmul", (other, self), {}, None)
+
+    def __getitem__(self, indices: Any) -> Scalar:
+        """One element, inside the function that `compute` takes."""
+        return Scalar.element(self, indices if isinstance(indices, tuple) else (indices,))
+
+
+class GraphBuilder:
+    """Collects the operators applied inside a `with` block."""
+
+    def __init__(self, name: str | None = None) -> None:
+        if name is not None and not isinstance(name, str):
+            raise GraphError(f"graph: a name is a string, got {brief(name)}")
+        self._name = "graph" if name is None else name
+        self._created: list[Node] = []
+        self._inputs: Sequence[Node] | None = None
+        self._outputs: Sequence[Node] | None = None
+        self._graph: Graph | None = None
+
+    def __enter__(self) -> GraphBuilder:
+        self._token = _open_builder.set(self)
+        return self
+
+    def __exit__(self, error_type: object, *_: object) -> None:
+        _open_builder.reset(self._token)
+        if error_type is not None:
+            return
+        everything = ancestors([*self._created, *(self._outputs or ())])
+        consumed = {source for node in everything for source in node.sources}
+        ends = [node for node in self._created if node not in consumed and node.operator is not SOURCE]
+        if not (results := ends if self._outputs is None else self._outputs):
+            raise GraphError(f"graph {self._name!r} has no outputs: apply an operator inside the `with` block")
+        tensors = [node for node in everything if node.is_input]
+        self._graph = Graph(self._name, tensors if self._inputs is None else self._inputs, results)
+
+    @property
+    def graph(self) -> Graph:
+        if self._graph is None:
+            raise GraphError("the graph exists only once its `with` block has ended")
+        return self._graph
+
+    def set_inputs(self, *tensors: Value) -> None:
+        if not all(isinstance(node, Node) and node.is_input for node in tensors) or len(set(tensors)) < len(tensors):
+            raise GraphError(f"inputs: expected distinct values made by tensor(), got {brief(tensors, 200)}")
+        self._inputs = tensors
+
+    def set_outputs(self, *values: Value) -> None:
+        if not all(isinstance(node, Node) for node in values):
+            raise GraphError(f"outputs: expected tensors or operators' results, got {brief(values, 200)}")
+        self._outputs = values
+
+    def record(self, node: Node) -> None:
+        self._created.append(node)
+
+
+def graph(name: str | None = None) -> GraphBuilder:
+    """Opens a graph. After the `with` block, the builder's `graph` holds what was applied inside it."""
+    return GraphBuilder(name)
+
+
+def inputs(*tensors: Value) -> None:
+    """Sets the graph's inputs and their order, instead of every tensor in order of creation."""
+    _required_builder("inputs").set_inputs(*tensors)
+
+
+def outputs(*values: Value) -> None:
+    """Sets the graph's outputs and their order, instead of the nodes that nothing consumes."""
+    _required_builder("outputs").set_outputs(*values)
+
+
+def tensor(shape: Any = None, dtype: Any = None, name: str | None = None, const: bool = False) -> Value:
+    """An input. Sizes may be symbols, and the shape or dtype left out. `shape` may be a whole TensorType.
+
+    `const` records that the caller's value does not change; only `constant` lets the compiler pack it once.
+    """
+    if isinstance(shape, TensorType):
+        shape, dtype = shape.shape, dtype or shape.dtype
+    return _recorded(Value(SOURCE, (), name, declared=TensorType(shape, dtype), const=bool(const)))
+
+
+def constant(array: Any, name: str | None = None) -> Value:
+    """A weight, which the compiler may pack once. A read-only array is used in place; any other is copied."""
+    value = Tensor(array)
+    frozen = value.numpy()
+    if frozen.flags.writeable or not (frozen.flags.c_contiguous and frozen.flags.aligned):
+        frozen = Parameter(name or "constant", as_dtype(frozen.dtype), frozen.shape).copy_of(frozen)
+    frozen.flags.writeable = False
+    return _recorded(Value(SOURCE, (), name, declared=value.type, array=frozen))
+
+
+def apply(operator: str, operands: Sequence[Any], attrs: Mapping[str, Any], name: str | None) -> Value:
+    """Adds a node for an operator of the table. Arrays among its operands become constants."""
+    for operand in operands:
+        if not isinstance(operand, Node) and not hasattr(operand, "__array__"):
+            raise GraphError(f"{operator}: expected a tensor or an array, got {brief(operand)}")
+    sources = [operand if isinstance(operand, Node) else constant(operand) for operand in operands]
+    return _recorded(Value(make_operator(operator, attrs), sources, name))
+
+
+def elementwise(function: str, operands: Sequence[Any], name: str | None, **attrs: Any) -> Any:
+    """Applies a scalar function to whole tensors or, inside `compute`, to single elements."""
+    if any(isinstance(operand, Scalar) for operand in operands):
+        return Scalar.of(function, operands, *attrs.values())
+    numbers = {position: as_number(operand) for position, operand in enumerate(operands)}
+    if scalars := {position: number for position, number in numbers.items() if number is not None}:
+        attrs["scalars"] = scalars
+    tensors = [operand for position, operand in enumerate(operands) if position not in scalars]
+    return apply(function, tensors, attrs, name)
+
+
+def _recorded(value: Value) -> Value:
+    if (builder := _open_builder.get()) is not None:
+        builder.record(value)
+    return value
+
+
+def _required_builder(caller: str) -> GraphBuilder:
+    if (builder := _open_builder.get()) is None:
+        raise GraphError(f"{caller}: must be called inside `with graph()`")
+    return builder

@@ -1,0 +1,154 @@
+"""Graph files: versioned YAML. A file without a version is XTC's, which has the same layout."""
+
+import base64
+import math
+import os
+from collections.abc import Collection, Mapping
+from functools import partial
+from graphlib import CycleError, TopologicalSorter
+from heapq import heappop, heappush
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from tilery.documents import fields, listed, plain, read_yaml, write_yaml
+from tilery.dtypes import as_dtype
+from tilery.errors import GraphError, brief
+from tilery.graph import builder
+from tilery.graph.builder import Value
+from tilery.graph.graph import Graph
+from tilery.graph.node import SOURCE, Node
+from tilery.graph.types import ConstantTensorType
+
+FORMAT_VERSION = 1
+
+
+def graph_text(graph: Graph) -> str:
+    uids = {node: f"%{number}" for number, node in enumerate(graph.all_nodes)}
+
+    def entry(node: Node) -> dict[str, Any]:
+        name = {} if node.name == node.uid else {"name": node.name}
+        return {"uid": uids[node], **name, "expr": _expression(node, uids)}
+
+    return write_yaml(
+        {
+            "version": FORMAT_VERSION,
+            "name": graph.name,
+            "inputs": [entry(node) for node in graph.inputs_nodes],
+            "nodes": [entry(node) for node in graph.all_nodes if not node.is_input],
+            "outputs": [{"uid": uids[node]} for node in graph.results],
+        }
+    )
+
+
+def _expression(node: Node, uids: Mapping[Node, str]) -> dict[str, Any]:
+    if node.operator is not SOURCE:
+        operator = {"name": node.operator.name, "attrs": plain(node.operator.attrs)}
+        return {"op": operator, "args": [uids[source] for source in node.sources]}
+    type_ = {"shape": node.type.shape, "dtype": node.type.dtype}
+    expression = {"type": plain({key: value for key, value in type_.items() if value is not None})}
+    if node.array is not None:
+        return expression | {"data": base64.b64encode(node.array.tobytes()).decode()}
+    return expression | ({"const": True} if node.const else {})
+
+
+def load_graph(path: str | os.PathLike[str]) -> Graph:
+    """Reads a graph that `Graph.dump` or XTC wrote."""
+    try:
+        return _graph(read_yaml(Path(path).read_bytes(), GraphError))
+    except GraphError as error:
+        raise GraphError(f"{os.fspath(path)}: {error}") from None
+
+
+def _graph(document: Any) -> Graph:
+    if isinstance(document, dict) and document.get("version", FORMAT_VERSION) != FORMAT_VERSION:
+        raise GraphError(f"has format version {brief(document['version'])}; this Tilery reads {FORMAT_VERSION}")
+    top = _fields(document, "a graph file", ["inputs", "nodes", "outputs"], ["version", "name", "ops_version"])
+    inputs, nodes = (_entries(top[section], section) for section in ("inputs", "nodes"))
+    if repeated := inputs.keys() & nodes.keys():
+        raise GraphError(f"the uid {brief(repeated.pop())} is used twice")
+    values: dict[str, Value] = {}
+    with builder.graph(top.get("name")) as building:
+        for uid in [*inputs, *_in_running_order(nodes, inputs)]:
+            entry = inputs.get(uid) or nodes[uid]
+            try:
+                values[uid] = _value(entry["expr"], entry.get("name"), values, is_input=uid in inputs)
+            except GraphError as error:
+                raise GraphError(f"node {brief(entry.get('name', uid))}: {error}") from None
+        building.set_inputs(*(values[uid] for uid in inputs))
+        results = [_fields(entry, "an output", ["uid"])["uid"] for entry in _listed(top["outputs"], "outputs")]
+        building.set_outputs(*(values[_defined(uid, values)] for uid in results))
+    return building.graph
+
+
+def _entries(section: Any, title: str) -> dict[str, dict[str, Any]]:
+    entries: dict[str, dict[str, Any]] = {}
+    for entry in _listed(section, title):
+        uid = _fields(entry, f"an entry of {title}", ["uid", "expr"], ["name"])["uid"]
+        if not isinstance(uid, str | int) or str(uid) in entries:
+            raise GraphError(f"each uid must be a string that is used once, got {brief(uid)}")
+        entries[str(uid)] = entry
+    return entries
+
+
+def _defined(uid: Any, known: Collection[str]) -> str:
+    if not isinstance(uid, str | int) or str(uid) not in known:
+        raise GraphError(f"{brief(uid)} is not the uid of an input or a node")
+    return str(uid)
+
+
+def _in_running_order(nodes: Mapping[str, dict[str, Any]], inputs: Collection[str]) -> list[str]:
+    """The file's order, except that a node waits for its arguments."""
+    known = {*nodes, *inputs}
+    places = {uid: place for place, uid in enumerate(nodes)}
+    sorter: TopologicalSorter[str] = TopologicalSorter()
+    for uid, entry in nodes.items():
+        arguments = entry["expr"].get("args", []) if isinstance(entry["expr"], dict) else []
+        sources = [_defined(argument, known) for argument in _listed(arguments, "args")]
+        sorter.add(uid, *(source for source in sources if source in nodes))
+    try:
+        sorter.prepare()
+    except CycleError as cycle:
+        raise GraphError(f"its nodes form a cycle: {brief(' -> '.join(cycle.args[1]))}") from None
+    ready: list[tuple[int, str]] = []
+    order = []
+    while sorter.is_active():
+        for uid in sorter.get_ready():
+            heappush(ready, (places[uid], uid))
+        order.append(heappop(ready)[1])
+        sorter.done(order[-1])
+    return order
+
+
+def _value(expression: Any, name: Any, values: Mapping[str, Value], is_input: bool) -> Value:
+    if is_input:
+        _fields(expression, "an input's expr", [], ["type", "const"])
+        type_ = _fields(expression.get("type", {}), "a type", [], ["shape", "dtype"])
+        return builder.tensor(type_.get("shape"), type_.get("dtype"), name, expression.get("const", False))
+    if isinstance(expression, dict) and "data" in expression:
+        return _constant(_fields(expression, "a constant's expr", ["type", "data"]), name)
+    _fields(expression, "a node's expr", ["op", "args"])
+    operator = _fields(expression["op"], "op", ["name"], ["attrs"])
+    attrs = operator.get("attrs") or {}
+    if not isinstance(attrs, dict):
+        raise GraphError(f"attrs must be a mapping, got {brief(attrs)}")
+    # XTC writes "device: null" for an operator that runs on the host.
+    attrs = {str(key): value for key, value in attrs.items() if (key, value) != ("device", None)}
+    return builder.apply(operator["name"], [values[str(uid)] for uid in expression["args"]], attrs, name)
+
+
+def _constant(expression: dict[str, Any], name: Any) -> Value:
+    type_ = ConstantTensorType(**_fields(expression["type"], "a constant's type", ["shape", "dtype"]))
+    dtype, shape = as_dtype(type_.dtype), [int(size) for size in type_.shape or ()]
+    try:
+        content = base64.b64decode("".join(str(expression["data"]).split()), validate=True)
+    except ValueError:
+        raise GraphError("a constant's data must be base64") from None
+    if len(content) != math.prod(shape) * dtype.size:
+        raise GraphError(f"a constant of type {type_} cannot have {len(content)} bytes of data")
+    return builder.constant(np.frombuffer(content, dtype.numpy).reshape(shape), name)
+
+
+_fields = partial(fields, error=GraphError)
+_listed = partial(listed, error=GraphError)

@@ -1,0 +1,188 @@
+"""Divides a graph into kernels. Whether two nodes can share one follows from how they access memory."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+
+from tilery.compute import access
+from tilery.compute.definition import Compute, volume
+from tilery.errors import ScheduleError
+from tilery.graph.graph import Graph
+from tilery.graph.kernel import Kernel
+from tilery.graph.node import Node
+from tilery.graph.types import buffer_for
+from tilery.ir import build, visit
+from tilery.ir.expressions import TRUE, Buffer, Load, static
+
+MAX_FUSED_NODES = 64
+MAX_FUSED_OPERATIONS = 4096
+
+
+@dataclass(frozen=True)
+class Request:
+    """What a scheduled node wants fused. Nothing else is, so that it runs exactly as scheduled."""
+
+    inline: frozenset[int] = frozenset()
+    stage: frozenset[int] = frozenset()
+    consumer: bool = False
+    yields: bool = False
+    """It has no directives, so another node's request may absorb it."""
+
+
+def fuse(graph: Graph, tensors: Mapping[Node, Buffer], requests: Mapping[str, Request]) -> list[Kernel]:
+    """The kernels in running order. `requests` is by uid, for the nodes that a user schedules."""
+    return _Fusion(graph, tensors, requests).run()
+
+
+def _reads_in_step(kernel: Kernel, tensor: Buffer) -> bool:
+    """Whether the kernel is elementwise in the tensor: element n of its output reads only element n."""
+    compute = kernel.resolved
+    own = build.ravel(compute.output_indices, compute.shape)
+    return (
+        compute.reducer is None
+        and tensor.size == kernel.output.size
+        and all(load.mask is TRUE and access.same_offset(access.offset_of(load), own) for load in _loads(compute, tensor))
+    )
+
+
+def _loads(compute: Compute, tensor: Buffer) -> list[Load]:
+    return [load for load in visit.loads(compute.value, compute.epilogue) if load.buffer is tensor]
+
+
+def _reads_per_element(kernel: Kernel, tensor: Buffer) -> float:
+    compute = kernel.resolved
+    reads = 0
+    for part, axes in ((compute.value, compute.axes), (compute.epilogue, compute.parallel_axes)):
+        offsets = {access.offset_of(load) for load in visit.loads(part) if load.buffer is tensor}
+        reads += len(offsets) * static(volume(axes))
+    return reads / max(1, tensor.size)
+
+
+def _irregular_reads(compute: Compute) -> int:
+    return sum(not access.is_affine(access.offset_of(load)) for load in visit.loads(compute.value))
+
+
+class _Fusion:
+    """Goes from the outputs to the inputs. Each node joins the kernels that read it, or starts one."""
+
+    def __init__(self, graph: Graph, tensors: Mapping[Node, Buffer], requests: Mapping[str, Request]) -> None:
+        self._requests = {node: requests[uid] for uid, node in graph.nodes.items() if uid in requests}
+        self._outputs = set(graph.results)
+        self._alone = {node: _kernel_of(node, tensors) for node in graph.nodes.values()}
+        self._kernels: dict[Node, Kernel] = {}
+        """By the last node of each, which is where it runs."""
+        self._readers: dict[Buffer, dict[Node, None]] = {}
+        self._epilogues = self._find_epilogues()
+
+    def run(self) -> list[Kernel]:
+        for node, alone in reversed(self._alone.items()):
+            readers = list(self._readers.get(alone.output, ()))
+            request = self._requests.get(node)
+            if not readers and node not in self._outputs:
+                if request and not request.yields:
+                    raise ScheduleError(f"{node.name!r} is fused into its consumer, so it cannot have a schedule too")
+                continue
+            kernel = self._with_requested_producers(alone, request) if request else alone
+            if request and not request.consumer:
+                self._install(node, kernel)
+            elif request or kernel.compute.reducer:
+                self._fuse_consumer(kernel, readers)
+            else:
+                self._fuse_as_producer(kernel, readers)
+        return list(reversed(self._kernels.values()))
+
+    def _find_epilogues(self) -> set[Node]:
+        """The nodes that can run on an accumulator, which beats fusing them into what follows."""
+        found: set[Node] = set()
+        for node, kernel in self._alone.items():
+            for source in node.preds_nodes:
+                if source in self._alone and source not in self._outputs:
+                    request = self._requests.get(source)
+                    offers = request.consumer if request else self._alone[source].compute.reducer or source in found
+                    if offers and _reads_in_step(kernel, self._alone[source].output):
+                        found.add(node)
+        return found
+
+    def _install(self, place: Node, kernel: Kernel) -> None:
+        for tensor in self._kernels[place].tensors if place in self._kernels else ():
+            del self._readers[tensor][place]
+        self._kernels[place] = kernel
+        for tensor in kernel.tensors:
+            self._readers.setdefault(tensor, {})[place] = None
+
+    def _keep_apart(self, kernel: Kernel, readers: list[Node], reason: str) -> None:
+        if readers:
+            names = ", ".join(repr(self._kernels[reader].node.name) for reader in readers[:3])
+            kernel = replace(kernel, notes=(f"not fused with {names}: {reason}",))
+        self._install(kernel.node, kernel)
+
+    def _with_requested_producers(self, kernel: Kernel, request: Request) -> Kernel:
+        sources = list(kernel.sources)
+        wanted = sorted(request.inline | request.stage)
+        for place in wanted:
+            sources[place] = self._alone[kernel.node.sources[place]].resolved
+        producers = tuple(dict.fromkeys(kernel.node.sources[place] for place in wanted))
+        return replace(kernel, sources=tuple(sources), producers=producers)
+
+    def _fuse_consumer(self, kernel: Kernel, readers: list[Node]) -> None:
+        reason = self._why_no_consumer(kernel, readers)
+        if reason is None:
+            self._install(readers[0], kernel.with_consumer(self._kernels[readers[0]]))
+        elif kernel.node in self._requests:
+            raise ScheduleError(f"fuse_consumer_at: the consumer of {kernel.node.name!r} cannot be fused: {reason}")
+        else:
+            self._keep_apart(kernel, readers, reason)
+
+    def _why_no_consumer(self, kernel: Kernel, readers: list[Node]) -> str | None:
+        if kernel.node in self._outputs:
+            return "its own result is an output of the graph"
+        if len(readers) > 1:
+            return f"{len(readers)} kernels read its result"
+        consumer, asked = self._kernels[readers[0]], kernel.node in self._requests
+        if (request := self._requests.get(consumer.node)) and not (asked and request.yields):
+            return f"{consumer.node.name!r} runs as it was scheduled"
+        if not _reads_in_step(consumer, kernel.output):
+            return f"{consumer.node.name!r} is not elementwise in its result"
+        rivals = [self._alone[node].output for node, other in self._requests.items() if other.consumer]
+        if not asked and any(tensor in rivals for tensor in consumer.tensors):
+            return "a scheduled node fuses that consumer"
+        return None
+
+    def _fuse_as_producer(self, kernel: Kernel, readers: list[Node]) -> None:
+        moves_only = access.arithmetic_cost(kernel.resolved.finished(kernel.resolved.value)) == 0
+        reason = None
+        if kernel.node in self._outputs:
+            reason = "its result is an output of the graph"
+        elif len(readers) > 1 and not moves_only:
+            reason = f"{len(readers)} kernels read its result"
+        fused = {}
+        for place in readers:
+            if reason is None:
+                fused[place] = self._kernels[place].with_producer(kernel)
+                reason = self._why_not_inline(kernel, self._kernels[place], fused[place], moves_only)
+        if reason is not None:
+            self._keep_apart(kernel, readers, reason)
+            return
+        for place, combined in fused.items():
+            self._install(place, combined)
+
+    def _why_not_inline(self, producer: Kernel, reader: Kernel, fused: Kernel, moves_only: bool) -> str | None:
+        if request := self._requests.get(reader.node):
+            fixed = [source for place, source in enumerate(reader.sources) if place not in request.inline]
+            if any(producer.output in source.buffers for source in fixed):
+                return f"{reader.node.name!r} runs as it was scheduled"
+        if producer.node in self._epilogues and not _reads_in_step(reader, producer.output):
+            return "it is cheaper on the accumulator of the reduction before it"
+        operations = len(visit.subexpressions(fused.resolved.value, fused.resolved.epilogue))
+        if len(fused.producers) + len(fused.consumers) > MAX_FUSED_NODES or operations > MAX_FUSED_OPERATIONS:
+            return "that kernel is as large as a kernel may be"
+        if not moves_only and (reads := _reads_per_element(reader, producer.output)) > 1:
+            return f"each element would be computed {reads:.3g} times"
+        if _irregular_reads(fused.resolved) > _irregular_reads(reader.resolved):
+            return "reading through it would take index divisions, which do not vectorise well"
+        return None
+
+
+def _kernel_of(node: Node, tensors: Mapping[Node, Buffer]) -> Kernel:
+    operands = tuple(buffer_for(source.name, source.type) for source in node.sources)
+    sources = tuple(Compute.reading(tensors[source]) for source in node.sources)
+    return Kernel(node, node.operator.define(operands), operands, sources, tensors[node])

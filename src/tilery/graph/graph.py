@@ -1,0 +1,120 @@
+"""A directed acyclic graph of nodes, and its interpreter."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+from tilery.errors import ArgumentError, GraphError, brief
+from tilery.storage import write_whole
+from tilery.graph.node import SOURCE, Node, ancestors, known_types
+from tilery.graph.types import Dimension, Tensor, TensorType, is_static, unify
+
+
+class Graph:
+    """Built by `tilery.op.graph` or `tilery.load_graph`."""
+
+    def __init__(self, name: str, inputs: Sequence[Node], outputs: Sequence[Node]) -> None:
+        self.name = name
+        # A tensor may serve several graphs, each of which may infer other types for it: hence copies.
+        copies: dict[Node, Node] = {}
+        for node in ancestors([*inputs, *outputs]):
+            copies[node] = Node.__new__(Node)
+            vars(copies[node]).update(vars(node), sources=tuple(copies[source] for source in node.sources))
+        self.all_nodes = list(copies.values())
+        """Inputs, constants and operators, in an order in which they can run."""
+        self.inputs_nodes = [copies[node] for node in inputs]
+        self.results = [copies[node] for node in outputs]
+        """The node of each output; one node may be given twice."""
+        self.nodes = {node.uid: node for node in self.all_nodes if node.operator is not SOURCE}
+        listed = set(self.inputs_nodes)
+        if missing := [node.name for node in self.all_nodes if node.is_input and node not in listed]:
+            raise GraphError(f"graph {name!r} reads {brief(missing)}, which its inputs do not list")
+
+    @property
+    def inputs(self) -> list[str]:
+        return [node.uid for node in self.inputs_nodes]
+
+    @property
+    def outputs(self) -> list[str]:
+        return [node.uid for node in self.results]
+
+    @property
+    def outputs_nodes(self) -> list[Node]:
+        return list(dict.fromkeys(self.results))
+
+    @property
+    def inputs_types(self) -> list[TensorType] | None:
+        return known_types(self.inputs_nodes)
+
+    @property
+    def outputs_types(self) -> list[TensorType] | None:
+        return known_types(self.results)
+
+    @property
+    def is_static(self) -> bool:
+        """Whether every size and dtype is known."""
+        return all(is_static(node.type) for node in self.all_nodes)
+
+    def specialised(self, types: Sequence[TensorType]) -> Graph:
+        """The same graph for inputs of these types."""
+        if len(types) != len(self.inputs_nodes):
+            raise ArgumentError(f"{self.name}: takes {len(self.inputs_nodes)} inputs, got {len(types)}")
+        graph = Graph(self.name, self.inputs_nodes, self.results)
+        symbols: dict[str, Dimension] = {}
+        for position, (node, type_) in enumerate(zip(graph.inputs_nodes, types, strict=True)):
+            usable = isinstance(type_, TensorType) and type_.is_known
+            problem = unify(node.declared, type_, symbols) if usable else f"needs a full type, got {brief(type_)}"
+            if problem:
+                raise ArgumentError(f"{self.name}: input {position} ({node.name!r}) {problem}")
+            node.type = type_
+        for node in graph.nodes.values():
+            general, node.operator = node.type, node.operator.with_symbols(symbols)
+            (node.type,) = node.forward_types([source.type for source in node.sources])
+            unify(general, node.type, symbols)  # a later attribute may name a size derived here, such as "N+2"
+        return graph
+
+    def forward_types(self, types: Sequence[TensorType]) -> list[TensorType]:
+        """The outputs' types for these inputs. A graph with untyped inputs keeps what it inferred."""
+        typed = self.specialised(types)
+        if not all(node.declared.is_known for node in self.inputs_nodes):
+            for node, inferred in zip(self.all_nodes, typed.all_nodes, strict=True):
+                node.type = inferred.type
+        return [node.type for node in typed.results]
+
+    def forward(self, tensors: Sequence[Tensor]) -> list[Tensor]:
+        """Interprets the graph with NumPy."""
+        return self.interpret(tensors, Node.forward)
+
+    def interpret(
+        self, tensors: Sequence[Tensor], step: Callable[[Node, list[Tensor]], list[Tensor]]
+    ) -> list[Tensor]:
+        given = [Tensor(tensor) for tensor in tensors]
+        graph = self.specialised([tensor.type for tensor in given])
+        values = dict(zip(graph.inputs_nodes, given, strict=True))
+        last_reader = {source: node for node in graph.all_nodes for source in node.sources}
+        for node in graph.all_nodes:
+            if not node.is_input:
+                (values[node],) = step(node, [values[source] for source in node.sources])
+            for source in node.preds_nodes:
+                if last_reader[source] is node and source not in graph.results:
+                    del values[source]
+        return [values[node] for node in graph.results]
+
+    def dumps(self) -> str:
+        """The graph as versioned YAML, constants included."""
+        from tilery.graph.files import graph_text
+
+        return graph_text(self)
+
+    def dump(self, path: str | os.PathLike[str]) -> None:
+        write_whole(Path(path), self.dumps().encode())
+
+    def __str__(self) -> str:
+        constants = [node for node in self.all_nodes if node.array is not None]
+        lines = ["graph:", f"  name: {self.name}"]
+        for title, nodes in (("inputs", self.inputs_nodes), ("constants", constants), ("nodes", self.nodes.values())):
+            if nodes:
+                lines += [f"  {title}:", *(f"  - {node.uid}: {node}" for node in nodes)]
+        return "\n".join([*lines, f"  outputs: {', '.join(self.outputs)}"])

@@ -1,0 +1,74 @@
+"""A kernel: one operator's loop nest, with the neighbours that are fused into it."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+from tilery.compute.definition import Compute, inlining
+from tilery.graph.node import Node
+from tilery.ir import build, visit
+from tilery.ir.expressions import Buffer, Expr, Load
+
+
+@dataclass(frozen=True, eq=False)
+class Kernel:
+    node: Node
+    """The operator whose dimensions the loops run over."""
+    compute: Compute
+    """Reads the node's inputs as `operands`; fused consumers are its epilogue."""
+    operands: tuple[Buffer, ...]
+    sources: tuple[Compute, ...]
+    """What each operand holds: a tensor in memory, or fused producers."""
+    output: Buffer
+    producers: tuple[Node, ...] = ()
+    consumers: tuple[Node, ...] = ()
+    notes: tuple[str, ...] = ()
+
+    def resolve(self, value: Expr) -> Expr:
+        """With operands replaced by their sources. One whose source reduces has to be staged instead."""
+        return self._inlining(value)
+
+    @cached_property
+    def _inlining(self) -> visit.Rewrite:
+        pairs = zip(self.operands, self.sources, strict=True)
+        return inlining({operand: source.element for operand, source in pairs if source.reducer is None})
+
+    @cached_property
+    def resolved(self) -> Compute:
+        return self.compute.rewritten(self.resolve)
+
+    @cached_property
+    def tensors(self) -> list[Buffer]:
+        """The tensors in memory that it reads."""
+        read = [buffer for compute in (*self.sources, self.compute) for buffer in compute.buffers]
+        return [buffer for buffer in dict.fromkeys(read) if buffer not in self.operands]
+
+    @property
+    def inlined_inputs(self) -> list[int]:
+        return [place for place, source in enumerate(self.node.sources) if source in self.producers]
+
+    def accesses(self, operand: int) -> list[Load]:
+        loads = visit.loads(self.compute.value, self.compute.epilogue)
+        return [load for load in loads if load.buffer is self.operands[operand]]
+
+    def with_producer(self, producer: Kernel) -> Kernel:
+        """Computes the producer's elements wherever they are read."""
+        inline = inlining({producer.output: producer.resolved.element})
+        sources = tuple(source.rewritten(inline) for source in self.sources)
+        return replace(
+            self, compute=self.compute.rewritten(inline), sources=sources, producers=(producer.node, *self.producers)
+        )
+
+    def with_consumer(self, consumer: Kernel) -> Kernel:
+        """Applies an elementwise consumer to each finished element, and stores that instead."""
+        compute, following = self.compute, consumer.resolved
+        indices = build.reindex(compute.output_indices, compute.shape, following.shape)
+        epilogue = inlining({self.output: lambda _: compute.epilogue})(following.element(indices))
+        return replace(
+            self,
+            compute=replace(compute, shape=following.shape, epilogue=epilogue),
+            output=consumer.output,
+            consumers=(*consumer.producers, consumer.node),
+            notes=consumer.notes,
+        )

@@ -1,0 +1,154 @@
+"""Operators, and the table of them by name."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from types import MappingProxyType
+from typing import Any, TypeVar
+
+from tilery.compute.definition import Compute
+from tilery.compute.evaluate import evaluate
+from tilery.errors import GraphError, brief, choices
+from tilery.graph.types import Dimension, Tensor, TensorType, buffer_for, dimension_of, type_of
+from tilery.ir import visit
+from tilery.ir.expressions import Buffer, Expr
+from tilery.ir.printer import expression_text
+
+Definition = Callable[..., Compute]
+"""From one Buffer for each input to what the operator computes."""
+Factory = TypeVar("Factory", bound=Callable[..., "Operator"])
+
+_FACTORIES: dict[str, Callable[..., Operator]] = {}
+
+
+class Operator:
+    """A function on tensors, with its attributes."""
+
+    def __init__(self, name: str, attrs: Mapping[str, Any], definition: Definition, *, flat: bool = False) -> None:
+        self.name = name
+        self.attrs = MappingProxyType(dict(attrs))
+        self.flat = flat
+        """Whether it has one axis over all its elements when it is scheduled alone."""
+        self._definition = definition
+
+    def define(self, inputs: Sequence[Buffer]) -> Compute:
+        with _reported_for(self.name):
+            _bind(self._definition, "wrong number of inputs", *inputs)
+            return self._definition(*inputs)
+
+    def forward_types(self, types: Sequence[TensorType]) -> list[TensorType]:
+        """The output's type, as a list of one."""
+        compute = self.define(_buffers(types))
+        return [type_of(compute.shape, compute.dtype)]
+
+    def forward(self, tensors: Sequence[Tensor]) -> list[Tensor]:
+        """The output's value by the NumPy interpreter, as a list of one."""
+        values = [Tensor(tensor) for tensor in tensors]
+        buffers = _buffers([value.type for value in values])
+        arrays = {buffer: value.numpy() for buffer, value in zip(buffers, values, strict=True)}
+        return [Tensor(evaluate(self.define(buffers), arrays))]
+
+    def with_symbols(self, symbols: Mapping[str, Dimension]) -> Operator:
+        """With sizes for the symbols in its `shape` and `extents` attributes."""
+        sized = {
+            key: tuple(symbols.get(size, size) for size in self.attrs[key])
+            for key in ("shape", "extents")
+            if key in self.attrs
+        }
+        return make_operator(self.name, {**self.attrs, **sized}) if sized else self
+
+    def __repr__(self) -> str:
+        return f"Operator({self.name!r})"
+
+
+@dataclass(frozen=True)
+class Operation:
+    """An operator with its sizes."""
+
+    name: str
+    attrs: Mapping[str, Any]
+    inputs_types: list[TensorType]
+    outputs_types: list[TensorType]
+    dims: dict[str, Dimension]
+    accesses_maps: tuple[tuple[str, ...], tuple[tuple[str, ...], ...], tuple[tuple[str, ...], ...]]
+    """The dimensions, the indices of each input, and those of the output."""
+    _reductions: frozenset[str]
+
+    def dims_kind(self, kind: str) -> list[str]:
+        """The parallel ("P") or the reduction ("R") dimensions."""
+        if kind not in ("P", "R"):
+            raise GraphError(f"dims_kind: the kinds are 'P' and 'R', got {brief(kind)}")
+        return [name for name in self.dims if (name in self._reductions) == (kind == "R")]
+
+
+def operation_of(operator: Operator, types: Sequence[TensorType]) -> Operation:
+    buffers = _buffers(types)
+    compute = operator.define(buffers)
+    if operator.flat:
+        compute = compute.collapsed(compute.axes)
+    # An input that is read at several places is described by the first.
+    reads = {load.buffer: load.indices for load in reversed(visit.loads(compute.value, compute.epilogue))}
+
+    def texts(indices: Sequence[Expr]) -> tuple[str, ...]:
+        return tuple(expression_text(index, compact=True) for index in indices)
+
+    inputs = tuple(texts(compute.axes if operator.flat else reads.get(buffer, ())) for buffer in buffers)
+    return Operation(
+        operator.name,
+        operator.attrs,
+        list(types),
+        [type_of(compute.shape, compute.dtype)],
+        {axis.name: dimension_of(axis.extent) for axis in compute.axes},
+        (texts(compute.axes), inputs, (texts(compute.parallel_axes),)),
+        frozenset(axis.name for axis in compute.reduction_axes),
+    )
+
+
+def register(name: str) -> Callable[[Factory], Factory]:
+    """Adds an operator to the table. Its factory takes the attributes as keywords and checks them."""
+
+    def add(factory: Factory) -> Factory:
+        _FACTORIES[name] = factory
+        return factory
+
+    return add
+
+
+def documented(function: Callable[..., Any], name: str, summary: str) -> Callable[..., Any]:
+    """Gives a generated public function its name and docstring."""
+    function.__name__ = function.__qualname__ = name
+    function.__doc__ = summary
+    return function
+
+
+def make_operator(name: str, attrs: Mapping[str, Any]) -> Operator:
+    if not isinstance(name, str) or name not in _FACTORIES:
+        raise GraphError(f"unknown operator {brief(name)}; the operators are {choices(sorted(_FACTORIES))}")
+    with _reported_for(name):
+        _bind(_FACTORIES[name], "bad attributes", **attrs)
+        return _FACTORIES[name](**attrs)
+
+
+def _buffers(types: Sequence[TensorType]) -> list[Buffer]:
+    for type_ in types:
+        if not isinstance(type_, TensorType) or not type_.is_known:
+            raise GraphError(f"expected a TensorType with a shape and a dtype, got {brief(type_)}")
+    return [buffer_for(f"input{position}", type_) for position, type_ in enumerate(types)]
+
+
+def _bind(function: Callable[..., Any], problem: str, /, *arguments: Any, **keywords: Any) -> None:
+    try:
+        inspect.signature(function).bind(*arguments, **keywords)
+    except TypeError as detail:
+        raise GraphError(f"{problem}: {detail}") from None
+
+
+@contextmanager
+def _reported_for(name: str) -> Iterator[None]:
+    try:
+        yield
+    except GraphError as error:
+        raise GraphError(f"{name}: {error}") from None

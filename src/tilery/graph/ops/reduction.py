@@ -1,0 +1,70 @@
+"""Reductions along axes."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+from tilery.compute.definition import Axis, Compute, Reducer, axis_names, volume
+from tilery.dtypes import FLOAT64, INT64, UINT64
+from tilery.errors import GraphError, brief
+from tilery.graph.builder import apply
+from tilery.graph.operator import Operator, documented, register
+from tilery.graph.ops import checks
+from tilery.graph.scalars import Scalar, as_scalar
+from tilery.ir import build
+from tilery.ir.build import cast
+from tilery.ir.expressions import Buffer, Expr
+
+REDUCERS = {"sum": Reducer.SUM, "mean": Reducer.SUM, "max": Reducer.MAX, "min": Reducer.MIN}
+
+
+def reduction(kind: str, axes: Sequence[Axis], value: Expr) -> Compute:
+    """With NumPy's dtypes: integers sum in 64 bits, and their mean is a float64."""
+    count = build.index(volume([axis for axis in axes if axis.reduces]))
+    dtype = value.dtype
+    if kind in ("max", "min"):
+        if count.high == 0:
+            raise GraphError(f"the {kind} of no elements is undefined")
+    elif not dtype.is_float:
+        dtype = FLOAT64 if kind == "mean" else UINT64 if dtype.kind == "unsigned" else INT64
+
+    def finish(total: Expr) -> Expr:
+        return cast(total / cast(count, total.dtype) if kind == "mean" else total, dtype)
+
+    return Compute.of(axes, cast(value, dtype.arithmetic), REDUCERS[kind], finish)
+
+
+def _operator(kind: str, /, axis: Any = None, keepdims: Any = False) -> Operator:
+    given = None if axis is None else checks.integers(axis, "axis")
+    if keepdims not in (True, False):
+        raise GraphError(f"keepdims must be True or False, got {brief(keepdims)}")
+
+    def define(x: Buffer) -> Compute:
+        reduced = range(len(x.shape)) if given is None else checks.positions(given, x)
+        names = axis_names(len(x.shape))
+        axes = [Axis(names[place], size, reduces=place in reduced) for place, size in enumerate(x.shape)]
+        compute = reduction(kind, axes, x[tuple(axes)])
+        return replace(compute, shape=tuple(1 if each.reduces else each.extent for each in axes)) if keepdims else compute
+
+    return Operator(kind, {"axis": given, "keepdims": bool(keepdims)}, define)
+
+
+def _public(kind: str, summary: str) -> Callable[..., Any]:
+    register(kind)(partial(_operator, kind))
+
+    def operator(x: Any, axis: Any = None, keepdims: bool = False, *, name: str | None = None) -> Any:
+        over = list(axis) if isinstance(axis, tuple | list) else [axis]
+        if isinstance(x, Scalar) or any(isinstance(each, Scalar) for each in over):
+            if not over or not all(isinstance(each, Scalar) and each.function == "reduce_axis" for each in over):
+                raise GraphError(f"{kind}: inside compute, axis must be one or more results of reduce_axis")
+            return Scalar(kind, [as_scalar(x, kind), *over])
+        return apply(kind, [x], {"axis": axis, "keepdims": keepdims}, name)
+
+    return documented(operator, kind, f"{summary} over an axis, several, or all; inside `compute`, over a `reduce_axis`.")
+
+
+sum_ = _public("sum", "The sum")
+mean = _public("mean", "The mean")
+max_ = _public("max", "The largest element, or NaN if there is one,")
+min_ = _public("min", "The smallest element, or NaN if there is one,")

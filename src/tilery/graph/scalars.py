@@ -1,0 +1,131 @@
+"""What the function given to `compute` calculates with: a record of the operations that it applies."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from tilery.errors import GraphError, brief
+from tilery.ir.expressions import Number
+
+
+def as_number(value: object) -> Number | None:
+    """A Python or NumPy scalar as a Python number, which takes the dtype of the tensor that it meets."""
+    value = value.item() if isinstance(value, np.generic) else value
+    return value if isinstance(value, bool | int | float) else None
+
+
+class Arithmetic(ABC):
+    """Python's operators, in terms of the named scalar functions."""
+
+    __array_ufunc__ = None  # so that `array + value` comes here, not to NumPy
+
+    @abstractmethod
+    def apply(self, function: str, *operands: Any) -> Any: ...
+
+    def __add__(self, other: Any) -> Any:
+        return self.apply("add", self, other)
+
+    def __radd__(self, other: Any) -> Any:
+        return self.apply("add", other, self)
+
+    def __sub__(self, other: Any) -> Any:
+        return self.apply("sub", self, other)
+
+    def __rsub__(self, other: Any) -> Any:
+        return self.apply("sub", other, self)
+
+    def __mul__(self, other: Any) -> Any:
+        return self.apply("mul", self, other)
+
+    def __rmul__(self, other: Any) -> Any:
+        return self.apply("mul", other, self)
+
+    def __truediv__(self, other: Any) -> Any:
+        return self.apply("true_divide", self, other)
+
+    def __rtruediv__(self, other: Any) -> Any:
+        return self.apply("true_divide", other, self)
+
+    def __floordiv__(self, other: Any) -> Any:
+        return self.apply("floor_divide", self, other)
+
+    def __rfloordiv__(self, other: Any) -> Any:
+        return self.apply("floor_divide", other, self)
+
+    def __mod__(self, other: Any) -> Any:
+        return self.apply("mod", self, other)
+
+    def __rmod__(self, other: Any) -> Any:
+        return self.apply("mod", other, self)
+
+    def __and__(self, other: Any) -> Any:
+        return self.apply("bitwise_and", self, other)
+
+    def __rand__(self, other: Any) -> Any:
+        return self.apply("bitwise_and", other, self)
+
+    def __or__(self, other: Any) -> Any:
+        return self.apply("bitwise_or", self, other)
+
+    def __ror__(self, other: Any) -> Any:
+        return self.apply("bitwise_or", other, self)
+
+    def __lt__(self, other: Any) -> Any:
+        return self.apply("less", self, other)
+
+    def __le__(self, other: Any) -> Any:
+        return self.apply("less_equal", self, other)
+
+    def __gt__(self, other: Any) -> Any:
+        return self.apply("greater", self, other)
+
+    def __ge__(self, other: Any) -> Any:
+        return self.apply("greater_equal", self, other)
+
+    def __neg__(self) -> Any:
+        return self.apply("neg", self)
+
+    def __abs__(self) -> Any:
+        return self.apply("abs", self)
+
+    def __bool__(self) -> bool:
+        raise GraphError("a value in a graph has no truth value; use where(), and & or | on conditions")
+
+    def __iter__(self) -> Any:
+        raise GraphError("a value in a graph cannot be iterated over")
+
+
+class Scalar(Arithmetic):
+    """An axis, a number, an element of a tensor, or a function of other scalars."""
+
+    def __init__(self, function: str, operands: Sequence[Scalar] = (), detail: Any = None) -> None:
+        self.function, self.operands, self.detail = function, tuple(operands), detail
+
+    @staticmethod
+    def of(function: str, operands: Sequence[Any], detail: Any = None) -> Scalar:
+        return Scalar(function, [as_scalar(operand, function) for operand in operands], detail)
+
+    @staticmethod
+    def element(tensor: object, indices: Sequence[Any]) -> Scalar:
+        return Scalar.of("element", indices, tensor)
+
+    def apply(self, function: str, *operands: Any) -> Scalar:
+        return Scalar.of(function, operands)
+
+    def __eq__(self, other: object) -> Any:
+        return self.apply("equal", self, other)
+
+    def __ne__(self, other: object) -> Any:
+        return self.apply("not_equal", self, other)
+
+
+def as_scalar(value: object, context: str) -> Scalar:
+    if isinstance(value, Scalar):
+        return value
+    if (number := as_number(value)) is None:
+        raise GraphError(f"{context}: inside compute, expected an axis, a number or an element, got {brief(value)}")
+    return Scalar("number", (), number)

@@ -1,0 +1,162 @@
+"""Tensor types and tensor values."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, MutableMapping
+from typing import Any
+from weakref import WeakValueDictionary
+
+import numpy as np
+
+from tilery.config import as_integer
+from tilery.dtypes import Array, as_dtype
+from tilery.errors import GraphError, brief
+from tilery.ir.expressions import Buffer, Const, Size, Var
+from tilery.ir.printer import expression_text
+from tilery.runtime.arguments import as_array
+
+MAX_RANK = 16
+MAX_ELEMENTS = 1 << 48
+"""With every size below it too, offsets stay far from the end of 64 bits."""
+
+Dimension = int | str
+
+
+class TensorType:
+    """A shape and a dtype. A size is an int or a symbol; either member is None while it is unknown."""
+
+    def __init__(self, shape: Iterable[Dimension] | None = None, dtype: Any = None) -> None:
+        self._shape = None if shape is None else as_shape(shape)
+        self._dtype = None if dtype is None else as_dtype(dtype).name
+
+    @property
+    def shape(self) -> tuple[Dimension, ...] | None:
+        return self._shape
+
+    @property
+    def dtype(self) -> str | None:
+        return self._dtype
+
+    @property
+    def ndim(self) -> int | None:
+        return None if self._shape is None else len(self._shape)
+
+    @property
+    def is_known(self) -> bool:
+        return self._shape is not None and self._dtype is not None
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, TensorType) and (self._shape, self._dtype) == (other._shape, other._dtype)
+
+    def __hash__(self) -> int:
+        return hash((self._shape, self._dtype))
+
+    def __str__(self) -> str:
+        return "x".join(map(str, [*(("?",) if self._shape is None else self._shape), self._dtype or "?"]))
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({self._shape}, {self._dtype!r})"
+
+
+class ConstantTensorType(TensorType):
+    """A type whose sizes are all ints."""
+
+    def __init__(self, shape: Iterable[int], dtype: Any) -> None:
+        super().__init__(shape, dtype)
+        if not is_static(self):
+            raise GraphError(f"a ConstantTensorType needs a dtype and sizes that are all ints, got {self}")
+
+
+class Tensor:
+    """An array with its type, as the interpreter takes and returns it."""
+
+    def __init__(self, array: Any) -> None:
+        values = array.numpy() if isinstance(array, Tensor) else as_array(array, "a tensor's data")
+        self._type = ConstantTensorType(values.shape, values.dtype)
+        self._array: Array = values.astype(as_dtype(values.dtype).numpy, copy=False)
+
+    @property
+    def type(self) -> ConstantTensorType:
+        return self._type
+
+    @property
+    def data(self) -> Array:
+        """The elements in row-major order."""
+        return self._array.reshape(-1)
+
+    def numpy(self) -> Array:
+        return self._array
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
+        return np.array(self._array, dtype, copy=copy)
+
+    def __repr__(self) -> str:
+        return f"Tensor({self._array!r})"
+
+
+def as_shape(shape: Any) -> tuple[Dimension, ...]:
+    if isinstance(shape, str | bytes | dict) or not isinstance(shape, Iterable):
+        raise GraphError(f"a shape is a sequence of sizes, such as (3, 4); got {brief(shape)}")
+    sizes = tuple(map(_as_dimension, shape))
+    if len(sizes) > MAX_RANK:
+        raise GraphError(f"a shape has at most {MAX_RANK} dimensions, got {len(sizes)}")
+    if math.prod(size for size in sizes if isinstance(size, int) and size) > MAX_ELEMENTS:
+        raise GraphError(f"a tensor has at most 2**48 elements, got the shape {brief(sizes)}")
+    return sizes
+
+
+def _as_dimension(size: object) -> Dimension:
+    number = as_integer(size)
+    if number is not None and number >= 0:
+        return number
+    if isinstance(size, str) and size.isprintable() and size.strip("-0123456789. "):
+        return size
+    raise GraphError(f"a size is an int from 0 up, or a symbol such as 'N'; got {brief(size)}")
+
+
+def is_static(type_: TensorType) -> bool:
+    return type_.is_known and all(isinstance(size, int) for size in type_.shape or ())
+
+
+_symbols: WeakValueDictionary[str, Var] = WeakValueDictionary()
+
+
+def size_of(dimension: Dimension) -> Size:
+    """A dimension as definitions calculate with it."""
+    if isinstance(dimension, int):
+        return dimension
+    return _symbols.setdefault(dimension, Var(dimension, low=0, high=MAX_ELEMENTS))
+
+
+def dimension_of(size: Size) -> Dimension:
+    if isinstance(size, Const):
+        return int(size.value)
+    return size if isinstance(size, int) else expression_text(size, compact=True)
+
+
+def buffer_for(name: str, type_: TensorType) -> Buffer:
+    assert type_.shape is not None
+    return Buffer(name, as_dtype(type_.dtype), tuple(map(size_of, type_.shape)))
+
+
+def type_of(shape: Iterable[Size], dtype: object) -> TensorType:
+    type_ = TensorType(map(dimension_of, shape), dtype)
+    return ConstantTensorType(type_.shape, dtype) if is_static(type_) else type_  # type: ignore[arg-type]
+
+
+def unify(declared: TensorType, actual: TensorType, symbols: MutableMapping[str, Dimension]) -> str | None:
+    """Binds the declared symbols to the actual sizes; returns what is wrong if the types disagree."""
+    if declared.dtype not in (None, actual.dtype):
+        return f"must have dtype {declared.dtype}, got {actual.dtype}"
+    if declared.shape is None or actual.shape is None:
+        return None
+    mismatch = f"must have shape {declared.shape}, got {actual.shape}"
+    if len(declared.shape) != len(actual.shape):
+        return mismatch
+    for wanted, given in zip(declared.shape, actual.shape, strict=True):
+        if isinstance(wanted, str) and symbols.setdefault(wanted, given) != given:
+            return f"{mismatch}, while {wanted} is {symbols[wanted]} elsewhere"
+        if isinstance(wanted, int) and wanted != given:
+            return mismatch
+    return None

@@ -1,0 +1,190 @@
+"""Builds expressions, simplifying as it goes; a pass that rebuilds a node thereby simplifies it too.
+
+Floats are folded only where the result is the same for NaN, infinities and signed zeros.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from functools import reduce
+
+import numpy as np
+
+from tilery.dtypes import BOOL, FLOAT32, INDEX, INT64, DType
+from tilery.ir import linear, semantics
+from tilery.ir.expressions import (
+    FALSE,
+    TRUE,
+    Buffer,
+    Const,
+    Expr,
+    Load,
+    Number,
+    Op,
+    Operand,
+    Shuffle,
+    Size,
+    Var,
+)
+
+
+def const(value: Number, dtype: DType) -> Expr:
+    """`value` rounded to `dtype`; an integer must fit."""
+    if dtype.is_float:
+        return Const(float(semantics.convert(np.asarray(value, np.float64), dtype)), dtype)
+    return Const(bool(value) if dtype is BOOL else int(value), dtype)
+
+
+def index(size: Size) -> Expr:
+    return size if isinstance(size, Expr) else Const(size, INDEX)
+
+
+def counter(name: str, count: Size) -> Var:
+    """A variable that runs from 0 to `count` - 1."""
+    return Var(name, low=0, high=max(0, index(count).high - 1))
+
+
+def op(name: str, *given: Operand) -> Expr:
+    """A primitive on operands of one dtype, which Python numbers take."""
+    dtype = next(operand.dtype for operand in given if isinstance(operand, Expr))
+    operands = tuple([operand if isinstance(operand, Expr) else const(operand, dtype) for operand in given])
+    assert all(operand.dtype is dtype for operand in operands), f"{name} of mixed dtypes: {operands}"
+    if dtype is INDEX:
+        simpler = _simplify_index(name, *operands)
+    else:
+        simpler = _simplify_logic(name, *operands) if dtype is BOOL else None
+    if simpler is not None:
+        return simpler
+    return _folded(name, BOOL if name in semantics.COMPARISONS else dtype, operands)
+
+
+def select(condition: Expr, if_true: Operand, if_false: Operand) -> Expr:
+    dtype = next(value.dtype for value in (if_true, if_false) if isinstance(value, Expr))
+    first, second = (value if isinstance(value, Expr) else const(value, dtype) for value in (if_true, if_false))
+    if condition is TRUE or first is second:
+        return first
+    if condition is FALSE:
+        return second
+    return Op("select", dtype, (condition, first, second))
+
+
+def or_else(value: Expr, mask: Expr, fill: Expr) -> Expr:
+    """`value` where the mask holds and `fill` elsewhere; a load with that mask gives zeros by itself."""
+    if isinstance(value, Load) and value.mask is mask and fill is const(0, fill.dtype):
+        return value
+    return select(mask, value, fill)
+
+
+def cast(value: Expr, dtype: DType) -> Expr:
+    if value.dtype is dtype:
+        return value
+    # Narrow floats convert only from floats and to float32, which keeps their expansion small.
+    through_float32 = dtype is not FLOAT32 if value.dtype.is_narrow_float else not value.dtype.is_float
+    if through_float32 and (value.dtype.is_narrow_float or dtype.is_narrow_float):
+        value = cast(value, FLOAT32)
+    if dtype is INDEX and isinstance(value, Op) and value.name == "cast":
+        if value.dtype is INT64 and value.operands[0].dtype is INDEX:
+            return value.operands[0]
+    return _folded("cast", dtype, (value,))
+
+
+def bitcast(value: Expr, dtype: DType) -> Expr:
+    assert value.dtype.size == dtype.size
+    if isinstance(value, Op) and value.name == "bitcast":
+        value = value.operands[0]
+    if isinstance(value, Const) and not dtype.is_float:  # a float constant would lose a NaN's payload
+        return _folded("bitcast", dtype, (value,))
+    return value if value.dtype is dtype else Op("bitcast", dtype, (value,))
+
+
+def load(buffer: Buffer, indices: Iterable[Size], mask: Expr = TRUE) -> Expr:
+    return const(0, buffer.dtype) if mask is FALSE else Load(buffer, tuple(map(index, indices)), mask)
+
+
+def shuffle(vectors: Sequence[Expr], picks: Iterable[int]) -> Expr:
+    if vectors[0] is vectors[-1] and vectors[0].lanes == 1:
+        return vectors[0]
+    return Shuffle(tuple(vectors), tuple(picks))
+
+
+def fold(name: str, vector: Expr) -> Expr:
+    """Combines a vector's lanes, half with half."""
+    while (half := vector.lanes // 2) >= 1:
+        vector = op(name, shuffle([vector], range(half)), shuffle([vector], range(half, 2 * half)))
+    return vector
+
+
+def all_of(conditions: Iterable[Expr]) -> Expr:
+    return reduce(Expr.__and__, conditions, TRUE)
+
+
+def within(indices: Sequence[Expr], shape: Sequence[Size]) -> Expr:
+    return all_of((position >= 0) & (position < size) for position, size in zip(indices, shape, strict=True))
+
+
+def ceildiv(size: Size, step: int) -> Expr:
+    return (index(size) + (step - 1)) // step
+
+
+def ravel(indices: Sequence[Expr], shape: Sequence[Size]) -> Expr:
+    """The row-major offset of an element."""
+    offset = index(0)
+    for position, size in zip(indices, shape, strict=True):
+        offset = offset * size + position
+    return linear.recombine(offset)
+
+
+def unravel(offset: Expr, shape: Sequence[Size]) -> tuple[Expr, ...]:
+    indices = []
+    for size in reversed(shape[1:]):
+        indices.append(offset % size)
+        offset //= size
+    return (offset, *reversed(indices)) if shape else ()
+
+
+def reindex(indices: Sequence[Expr], shape: Sequence[Size], new_shape: Sequence[Size]) -> tuple[Expr, ...]:
+    """The same element's indices when the array is seen with another shape."""
+    return tuple(indices) if tuple(shape) == tuple(new_shape) else unravel(ravel(indices, shape), new_shape)
+
+
+def _folded(name: str, dtype: DType, operands: tuple[Expr, ...]) -> Expr:
+    constants = [operand for operand in operands if isinstance(operand, Const)]
+    if len(constants) < len(operands):
+        return Op(name, dtype, operands)
+    values = [np.asarray(constant.value, constant.dtype.numpy) for constant in constants]
+    return const(semantics.apply(name, dtype, values).item(), dtype)
+
+
+def _simplify_logic(name: str, left: Expr, right: Expr | None = None) -> Expr | None:
+    if name not in ("and", "or") or right is None:
+        return None
+    neutral, absorbing = (TRUE, FALSE) if name == "and" else (FALSE, TRUE)
+    if left is absorbing or right is absorbing:
+        return absorbing
+    return right if left is neutral or left is right else left if right is neutral else None
+
+
+def _simplify_index(name: str, left: Expr, right: Expr | None = None) -> Expr | None:
+    if right is None:
+        return linear.combine([(left, -1)]) if name == "neg" else None
+    if name in ("add", "sub"):
+        return linear.combine([(left, 1), (right, 1 if name == "add" else -1)])
+    if name == "mul":
+        if isinstance(left, Const):
+            left, right = right, left
+        return linear.combine([(left, int(right.value))]) if isinstance(right, Const) else None
+    if name in ("floordiv", "mod"):
+        if isinstance(right, Const) and right.value > 0:
+            return linear.divide(left, int(right.value))[name == "mod"]
+        return None
+    gap = linear.combine([(right, 1), (left, -1)])
+    if name in ("min", "max"):
+        if gap.low >= 0 or gap.high <= 0:
+            return left if (gap.low >= 0) == (name == "min") else right
+    elif name in ("lt", "le"):
+        least = int(name == "lt")
+        if gap.low >= least or gap.high < least:
+            return TRUE if gap.low >= least else FALSE
+    elif name in ("eq", "ne") and (gap.low > 0 or gap.high < 0 or gap.low == gap.high):
+        return TRUE if (gap.low == gap.high == 0) == (name == "eq") else FALSE
+    return None

@@ -1,0 +1,264 @@
+"""Expression nodes.
+
+    Expr = Const(value) | Var(name) | Lanes(count)          Lanes is the vector 0, 1, ... count - 1
+         | Sum(coefficient * Expr + ... + constant)         the normal form of index arithmetic
+         | Op(name, Expr, ...) | Shuffle(Expr, ..., picks)
+         | Load(Buffer, indices, mask)                      0 where the mask is false
+
+Nodes are immutable and interned: equal expressions are one object, so `is` compares them. Scalars
+broadcast over vectors. Build nodes with Python's operators and `tilery.ir.build`, which simplify.
+"""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any, Literal, TypeAlias
+from weakref import WeakValueDictionary
+
+from tilery.dtypes import BOOL, INDEX, DType
+
+Number: TypeAlias = bool | int | float
+
+UNBOUNDED = 1 << 63
+
+
+@dataclass(frozen=True, eq=False)
+class Buffer:
+    """A dense row-major array. Buffers have identity; the name is only for people."""
+
+    name: str
+    dtype: DType
+    shape: tuple[Size, ...]
+    space: Literal["global", "local", "register"] = "global"
+    padded: bool = False
+    """Rows end in dead space up to a whole vector, so a vector loop's tail needs no mask."""
+
+    @property
+    def size(self) -> int:
+        return math.prod(map(static, self.shape))
+
+    @property
+    def nbytes(self) -> int:
+        return self.size * self.dtype.size
+
+    def __getitem__(self, indices: Size | tuple[Size, ...]) -> Expr:
+        return build.load(self, indices if isinstance(indices, tuple) else (indices,))
+
+
+def static(size: Size) -> int:
+    """A size that must be known by now."""
+    if isinstance(size, int):
+        return size
+    assert isinstance(size, Const), f"{size} is not known at compile time"
+    return int(size.value)
+
+
+_serials = itertools.count()
+_interned: WeakValueDictionary[tuple[Any, ...], Expr] = WeakValueDictionary()
+
+
+class _Interning(type):
+    def __call__(cls, *fields: Any) -> Any:
+        # 0.0 == -0.0 and nan != nan, so constants are told apart by how they print.
+        key = (cls, repr(fields[0]), fields[1]) if cls is Const else (cls, *fields)
+        node = _interned.get(key)
+        return node if node is not None else _interned.setdefault(key, super().__call__(*fields))
+
+
+class Expr:
+    __slots__ = ("dtype", "lanes", "operands", "reads", "low", "high", "depth", "serial", "__weakref__")
+
+    def __init__(self, dtype: DType, operands: tuple[Expr, ...] = (), lanes: int = 0) -> None:
+        self.dtype = dtype
+        self.operands = operands
+        self.lanes: int = lanes or max([operand.lanes for operand in operands], default=1)
+        self.reads: frozenset[Var | Buffer] = _union(operand.reads for operand in operands)
+        """Every variable and buffer that the value depends on."""
+        self.low, self.high = -UNBOUNDED, UNBOUNDED
+        """Inclusive bounds of an index."""
+        self.depth: int = 1 + max([operand.depth for operand in operands], default=0)
+        self.serial = next(_serials)
+
+    def __add__(self, other: Operand) -> Expr:
+        return build.op("add", self, other)
+
+    def __radd__(self, other: Operand) -> Expr:
+        return build.op("add", other, self)
+
+    def __sub__(self, other: Operand) -> Expr:
+        return build.op("sub", self, other)
+
+    def __rsub__(self, other: Operand) -> Expr:
+        return build.op("sub", other, self)
+
+    def __mul__(self, other: Operand) -> Expr:
+        return build.op("mul", self, other)
+
+    def __rmul__(self, other: Operand) -> Expr:
+        return build.op("mul", other, self)
+
+    def __truediv__(self, other: Operand) -> Expr:
+        return build.op("div", self, other)
+
+    def __rtruediv__(self, other: Operand) -> Expr:
+        return build.op("div", other, self)
+
+    def __floordiv__(self, other: Operand) -> Expr:
+        return build.op("floordiv", self, other)
+
+    def __rfloordiv__(self, other: Operand) -> Expr:
+        return build.op("floordiv", other, self)
+
+    def __mod__(self, other: Operand) -> Expr:
+        return build.op("mod", self, other)
+
+    def __neg__(self) -> Expr:
+        return build.op("neg", self)
+
+    def __and__(self, other: Operand) -> Expr:
+        return build.op("and", self, other)
+
+    def __or__(self, other: Operand) -> Expr:
+        return build.op("or", self, other)
+
+    def __xor__(self, other: Operand) -> Expr:
+        return build.op("xor", self, other)
+
+    def __lshift__(self, other: Operand) -> Expr:
+        return build.op("shl", self, other)
+
+    def __rshift__(self, other: Operand) -> Expr:
+        return build.op("shr", self, other)
+
+    def __lt__(self, other: Operand) -> Expr:
+        return build.op("lt", self, other)
+
+    def __le__(self, other: Operand) -> Expr:
+        return build.op("le", self, other)
+
+    def __gt__(self, other: Operand) -> Expr:
+        return build.op("lt", other, self)
+
+    def __ge__(self, other: Operand) -> Expr:
+        return build.op("le", other, self)
+
+    def __bool__(self) -> bool:
+        raise TypeError("an IR expression has no truth value at compile time")
+
+    def __repr__(self) -> str:
+        from tilery.ir.printer import expression_text
+
+        return expression_text(self)
+
+
+Operand: TypeAlias = Expr | Number
+Size: TypeAlias = int | Expr
+"""An extent; an expression while a graph's sizes are still symbols."""
+
+
+def _union(sets: Iterable[frozenset[Var | Buffer]]) -> frozenset[Var | Buffer]:
+    result: frozenset[Var | Buffer] = frozenset()
+    for members in sets:
+        if not members <= result:
+            result = result | members if result else members
+    return result
+
+
+class Var(Expr):
+    """A loop counter, a symbolic size or a register. Variables have identity; the name is only for people."""
+
+    __slots__ = ("name",)
+
+    def __init__(
+        self, name: str, dtype: DType = INDEX, lanes: int = 1, low: int = -UNBOUNDED, high: int = UNBOUNDED
+    ) -> None:
+        super().__init__(dtype, lanes=lanes)
+        self.name, self.low, self.high = name, low, high
+        self.reads = frozenset((self,))
+
+
+class Const(Expr, metaclass=_Interning):
+    __slots__ = ("value",)
+
+    def __init__(self, value: Number, dtype: DType) -> None:
+        super().__init__(dtype)
+        self.value = value
+        if dtype is INDEX:
+            self.low = self.high = int(value)
+
+
+class Lanes(Expr, metaclass=_Interning):
+    __slots__ = ()
+
+    def __init__(self, count: int) -> None:
+        super().__init__(INDEX, lanes=count)
+        self.low, self.high = 0, count - 1
+
+
+class Sum(Expr, metaclass=_Interning):
+    __slots__ = ("terms", "constant")
+
+    def __init__(self, terms: tuple[tuple[Expr, int], ...], constant: int) -> None:
+        super().__init__(INDEX, tuple([term for term, _ in terms]))
+        self.terms, self.constant = terms, constant
+        self.low = constant + sum([factor * (term.low if factor > 0 else term.high) for term, factor in terms])
+        self.high = constant + sum([factor * (term.high if factor > 0 else term.low) for term, factor in terms])
+
+
+class Op(Expr, metaclass=_Interning):
+    """A primitive; `tilery.ir.semantics` defines each."""
+
+    __slots__ = ("name",)
+
+    def __init__(self, name: str, dtype: DType, operands: tuple[Expr, ...]) -> None:
+        super().__init__(dtype, operands)
+        self.name = name
+        if dtype is INDEX:
+            self.low, self.high = _bounds(name, operands)
+
+
+def _bounds(name: str, operands: tuple[Expr, ...]) -> tuple[int, int]:
+    left, right = operands[max(0, len(operands) - 2)], operands[-1]
+    match name:
+        case "min":
+            return min(left.low, right.low), min(left.high, right.high)
+        case "max":
+            return max(left.low, right.low), max(left.high, right.high)
+        case "select":
+            return min(left.low, right.low), max(left.high, right.high)
+        case "mul":
+            corners = [a * b for a in (left.low, left.high) for b in (right.low, right.high)]
+            return min(corners), max(corners)
+        case "floordiv" if right.low > 0:
+            corners = [a // b for a in (left.low, left.high) for b in (right.low, right.high)]
+            return min(corners), max(corners)
+        case "mod" if right.low > 0:
+            return 0, right.high - 1
+    return -UNBOUNDED, UNBOUNDED
+
+
+class Shuffle(Expr, metaclass=_Interning):
+    """Lanes picked from one vector, or from two of one length laid end to end."""
+
+    __slots__ = ("picks",)
+
+    def __init__(self, operands: tuple[Expr, ...], picks: tuple[int, ...]) -> None:
+        super().__init__(operands[0].dtype, operands, len(picks))
+        self.picks = picks
+
+
+class Load(Expr, metaclass=_Interning):
+    __slots__ = ("buffer", "indices", "mask")
+
+    def __init__(self, buffer: Buffer, indices: tuple[Expr, ...], mask: Expr) -> None:
+        super().__init__(buffer.dtype, (*indices, mask))
+        self.buffer, self.indices, self.mask = buffer, indices, mask
+        self.reads |= {buffer}
+
+
+TRUE, FALSE = Const(True, BOOL), Const(False, BOOL)
+
+from tilery.ir import build  # noqa: E402  (the operators above are its short form)

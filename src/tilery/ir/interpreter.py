@@ -1,0 +1,94 @@
+"""Evaluates IR on NumPy. Programs run one statement at a time, with every access checked."""
+
+from collections.abc import Callable, Mapping, Sequence
+
+import numpy as np
+
+from tilery.dtypes import Array
+from tilery.ir import semantics, visit
+from tilery.ir.expressions import Buffer, Const, Expr, Lanes, Load, Op, Shuffle, Sum, Var
+from tilery.ir.statements import Allocate, Assign, Block, Call, For, Function, If, Launch, Store
+
+Reader = Callable[[Buffer, list[Array], Array], Array]
+"""Gives a buffer's elements at arrays of indices, and 0 where a mask is false."""
+
+
+def evaluate(expression: Expr, variables: Mapping[Var, Array], read: Reader) -> Array:
+    """An expression's value. Variables may be arrays, which broadcast."""
+    values: dict[Expr, Array] = {}
+    for node in visit.subexpressions(expression):
+        operands = [values[operand] for operand in node.operands]
+        match node:
+            case Var():
+                value = variables[node]
+            case Const():
+                value = np.asarray(node.value, node.dtype.numpy)
+            case Lanes():
+                value = np.arange(node.lanes)
+            case Sum():
+                value = np.asarray(sum((values[term] * factor for term, factor in node.terms), node.constant))
+            case Load():
+                value = read(node.buffer, operands[:-1], operands[-1])
+            case Shuffle():
+                lanes = np.concatenate(np.broadcast_arrays(*operands))
+                value = lanes[list(node.picks)].squeeze()
+            case Op():
+                value = semantics.apply(node.name, node.dtype, operands)
+        values[node] = np.asarray(value)
+    return values[expression]
+
+
+def run(function: Function, arguments: Sequence[Array]) -> None:
+    """Runs a function of either level; raises IndexError on an access outside a buffer."""
+    frame = _Frame()
+    for parameter, argument in zip(function.parameters, arguments, strict=True):
+        frame.values[parameter] = argument.reshape(-1) if isinstance(parameter, Buffer) else argument
+    frame.block(function.body)
+
+
+class _Frame:
+    def __init__(self) -> None:
+        self.values: dict[Var | Buffer, Array] = {}
+
+    def block(self, block: Block) -> None:
+        values = self.values
+        for statement in block:
+            match statement:
+                case For(counter, count, body):
+                    for iteration in range(int(self._value(count))):
+                        assert counter.low <= iteration <= counter.high, f"{counter} leaves its bounds"
+                        values[counter] = np.asarray(iteration)
+                        self.block(body)
+                case If(condition, then, otherwise):
+                    self.block(then if self._value(condition) else otherwise)
+                case Store(buffer, indices, value, mask):
+                    offsets, active = _locate(buffer, list(map(self._value, indices)), self._value(mask))
+                    values[buffer][offsets[active]] = np.broadcast_to(self._value(value), offsets.shape)[active]
+                case Assign(variable, value):
+                    values[variable] = self._value(value)
+                case Allocate(buffer):  # all ones is NaN, so reading before writing shows in the result
+                    values[buffer] = np.full(buffer.nbytes, 0xFF, np.uint8).view(buffer.dtype.numpy)
+                case Call(function, arguments):
+                    run(function, [values[argument] for argument in arguments])
+                case Launch(function, captured, count):
+                    for task in reversed(range(int(self._value(count)))):  # any order must do
+                        run(function, [np.asarray(task), *(values[argument] for argument in captured)])
+
+    def _value(self, expression: Expr) -> Array:
+        return evaluate(expression, self.values, self._read)  # type: ignore[arg-type]
+
+    def _read(self, buffer: Buffer, indices: list[Array], mask: Array) -> Array:
+        offsets, active = _locate(buffer, indices, mask)
+        result = np.zeros(offsets.shape, buffer.dtype.numpy)
+        result[active] = self.values[buffer][offsets[active]]
+        return result
+
+
+def _locate(buffer: Buffer, indices: list[Array], mask: Array) -> tuple[Array, Array]:
+    active, *indices = np.broadcast_arrays(mask, *indices)
+    offsets = np.zeros(active.shape, np.int64)
+    for index, size in zip(indices, (buffer.size,) if len(indices) == 1 else buffer.shape, strict=True):
+        if np.any(active & ((index < 0) | (index >= size))):
+            raise IndexError(f"index {index} is outside {buffer.name}{list(buffer.shape)}")
+        offsets = np.asarray(offsets * size + index)
+    return offsets, active

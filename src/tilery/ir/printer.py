@@ -1,0 +1,165 @@
+"""Prints IR as Python-like source. The text says all there is to a program, so the cache keys on it."""
+
+import re
+from collections import Counter
+from collections.abc import Callable
+
+from tilery.dtypes import BOOL, FLOAT32, INDEX
+from tilery.ir import visit
+from tilery.ir.expressions import TRUE, Buffer, Const, Expr, Lanes, Load, Op, Shuffle, Sum, Var
+from tilery.ir.statements import (
+    Allocate,
+    Assign,
+    Block,
+    Call,
+    For,
+    Function,
+    If,
+    Launch,
+    Prefetch,
+    Program,
+    Statement,
+    Store,
+)
+
+_INFIX = {
+    **{"add": "+", "sub": "-", "mul": "*", "div": "/", "floordiv": "//", "mod": "%"},
+    **{"and": "&", "or": "|", "xor": "^", "shl": "<<", "shr": ">>"},
+    **{"lt": "<", "le": "<=", "eq": "==", "ne": "!="},
+}
+_LONGEST_REPEATED = 60
+"""A longer subexpression that occurs twice in a statement gets a name, or the text could grow exponentially."""
+
+
+def program_text(program: Program) -> str:
+    function_names = _Names()
+    return "\n\n".join(_Printer(function_names).function(function) for function in visit.functions(program))
+
+
+def expression_text(expression: Expr, *, compact: bool = False) -> str:
+    """One expression; `compact` gives the form of access maps, such as "h*2+r"."""
+    text = _Printer(_Names(), name_of=lambda thing: thing.name).expression(expression)
+    return text.replace(" + ", "+").replace(" - ", "-").replace(" // ", "//").replace(" % ", "%") if compact else text
+
+
+class _Names:
+    """Gives each thing a distinct identifier close to its own name."""
+
+    def __init__(self) -> None:
+        self._given: dict[object, str] = {}
+        self._uses: Counter[str] = Counter()
+
+    def __call__(self, thing: Var | Buffer | Function) -> str:
+        if thing not in self._given:
+            stem = re.sub(r"\W", "_", thing.name[:64], flags=re.ASCII)
+            stem = stem if stem[:1].isalpha() else f"_{stem}"
+            self._given[thing] = f"{stem}.{self._uses[stem]}" if self._uses[stem] else stem
+            self._uses[stem] += 1
+        return self._given[thing]
+
+
+class _Printer:
+    def __init__(self, function_names: _Names, name_of: Callable[[Var | Buffer], str] | None = None) -> None:
+        self._function_name = function_names
+        self._name = name_of or _Names()
+        self._lines: list[str] = []
+        self._texts: dict[Expr, str] = {}
+
+    def function(self, function: Function) -> str:
+        parameters = ", ".join(map(self._declaration, function.parameters))
+        self._lines.append(f"def {self._function_name(function)}({parameters}):")
+        self._block(function.body, "    ")
+        return "\n".join(self._lines)
+
+    def _declaration(self, thing: Var | Buffer) -> str:
+        if isinstance(thing, Var):
+            return f"{self._name(thing)}: {thing.dtype}" + (f"x{thing.lanes}" if thing.lanes > 1 else "")
+        return f"{self._name(thing)}: {thing.dtype}[{', '.join(map(str, thing.shape))}]"
+
+    def _block(self, block: Block, indent: str) -> None:
+        if not block:
+            self._lines.append(f"{indent}pass")
+        for statement in block:
+            self._name_repeats(visit.expressions_of(statement), indent)
+            self._lines.append(indent + self._statement(statement))
+            if isinstance(statement, For | If):
+                self._block(visit.blocks_of(statement)[0], indent + "    ")
+            if isinstance(statement, If) and statement.otherwise:
+                self._lines.append(f"{indent}else:")
+                self._block(statement.otherwise, indent + "    ")
+
+    def _name_repeats(self, roots: tuple[Expr, ...], indent: str) -> None:
+        self._texts = {}
+        nodes = visit.subexpressions(*roots)
+        uses = Counter(operand for node in nodes for operand in node.operands)
+        for node in nodes:
+            text = self.expression(node)
+            if uses[node] > 1 and len(text) > _LONGEST_REPEATED:
+                self._texts[node] = self._name(Var("t"))
+                self._lines.append(f"{indent}{self._texts[node]} = {text}")
+
+    def _statement(self, statement: Statement) -> str:
+        text = self.expression
+        match statement:
+            case For(counter, count, _, kind, width):
+                detail = f", {'by' if kind == 'unrolled' else 'lanes'}={width}" if width > 1 else ""
+                return f"for {self._name(counter)} in {kind.replace('serial', 'range')}({text(count)}{detail}):"
+            case If():
+                return f"if {text(statement.condition)}:"
+            case Store(buffer, indices, value, mask):
+                return f"{self._access(buffer, indices, mask)} = {text(value)}"
+            case Prefetch(buffer, indices, level):
+                return f"prefetch({self._access(buffer, indices, TRUE)}, L{level})"
+            case Assign(variable, value):
+                return f"{self._name(variable)} = {text(value)}"
+            case Allocate(buffer, offset):
+                place = buffer.space + " padded" * buffer.padded + ("" if offset is None else f" at {offset}")
+                return f"{self._declaration(buffer)} = allocate({place})"
+            case Call(function, arguments, _):
+                return f"{self._function_name(function)}({', '.join(map(self._name, arguments))})"
+            case Launch(function, captured, count):
+                return f"launch({self._function_name(function)}, {text(count)})({', '.join(map(self._name, captured))})"
+
+    def _access(self, buffer: Buffer, indices: tuple[Expr, ...], mask: Expr) -> str:
+        condition = "" if mask is TRUE else f" if {self.expression(mask)}"
+        return f"{self._name(buffer)}[{', '.join(map(self.expression, indices))}{condition}]"
+
+    def expression(self, node: Expr) -> str:
+        if node not in self._texts:
+            self._texts[node] = self._format(node)
+        return self._texts[node]
+
+    def _format(self, node: Expr) -> str:
+        match node:
+            case Var():
+                return self._name(node)
+            case Const():
+                return repr(node.value) if node.dtype in (INDEX, FLOAT32, BOOL) else f"{node.dtype}({node.value!r})"
+            case Lanes():
+                return f"lanes({node.lanes})"
+            case Load():
+                return self._access(node.buffer, node.indices, node.mask)
+            case Sum():
+                return self._sum(node)
+            case Shuffle():
+                return f"shuffle({', '.join(map(self.expression, node.operands))}, {list(node.picks)})"
+        assert isinstance(node, Op)
+        if node.name in _INFIX:
+            return f" {_INFIX[node.name]} ".join(map(self._operand, node.operands))
+        name = {"cast": f"{node.dtype}", "bitcast": f"bits_as_{node.dtype}"}.get(node.name, node.name)
+        return f"{name}({', '.join(map(self.expression, node.operands))})"
+
+    def _operand(self, node: Expr) -> str:
+        compound = isinstance(node, Sum) or (isinstance(node, Op) and node.name in _INFIX)
+        return f"({self.expression(node)})" if compound else self.expression(node)
+
+    def _sum(self, node: Sum) -> str:
+        parts = [
+            (factor < 0, self._operand(term) + (f"*{abs(factor)}" if abs(factor) != 1 else ""))
+            for term, factor in node.terms
+        ]
+        if node.constant:
+            leads = parts[0][0] and node.constant > 0
+            parts.insert(0 if leads else len(parts), (node.constant < 0, str(abs(node.constant))))
+        text = "".join(f" {'-' if negative else '+'} {part}" for negative, part in parts)
+        return "-" * parts[0][0] + text[3:]

@@ -1,0 +1,76 @@
+"""What each primitive means, in NumPy. Constant folding and both evaluators read this one table."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from tilery.dtypes import FLOAT32, FLOAT64, Array, DType
+
+COMPARISONS = frozenset({"lt", "le", "eq", "ne"})
+TRANSCENDENTALS = frozenset({"exp", "log", "tanh", "erf"})
+
+
+def _erf(x: Array) -> Array:
+    return np.fromiter(map(math.erf, x.ravel().tolist()), np.float64, x.size).reshape(x.shape)
+
+
+PRIMITIVES: dict[str, Callable[..., Any]] = {
+    "add": np.add,  # integers wrap
+    "sub": np.subtract,
+    "mul": np.multiply,
+    "div": np.divide,  # floats only
+    "floordiv": np.floor_divide,  # integers only; division by zero gives 0
+    "mod": np.mod,  # likewise, with the divisor's sign
+    "fma": lambda a, b, c: a * b + c,  # rounded once or twice, whichever the target does faster
+    "min": np.minimum,  # NaN propagates
+    "max": np.maximum,
+    "neg": np.negative,
+    "abs": np.abs,
+    "sqrt": np.sqrt,
+    "and": np.bitwise_and,
+    "or": np.bitwise_or,
+    "xor": np.bitwise_xor,
+    "shl": np.left_shift,  # by less than the type's width
+    "shr": np.right_shift,
+    "lt": np.less,
+    "le": np.less_equal,
+    "eq": np.equal,
+    "ne": np.not_equal,
+    "select": np.where,
+    "exp": np.exp,
+    "log": np.log,
+    "tanh": np.tanh,
+    "erf": _erf,
+}
+
+
+def apply(name: str, dtype: DType, operands: list[Array]) -> Array:
+    with np.errstate(all="ignore"):
+        if name == "cast":
+            return convert(operands[0], dtype)
+        if name == "bitcast":
+            return operands[0].view(dtype.numpy)
+        return np.asarray(PRIMITIVES[name](*operands), dtype.numpy)
+
+
+def convert(values: Array, dtype: DType) -> Array:
+    """Floats round once, to nearest even. Float to integer truncates and saturates, and NaN gives 0."""
+    with np.errstate(all="ignore"):
+        if dtype.is_narrow_float and values.dtype == FLOAT64.numpy:
+            values = _round_to_odd(values)
+        if not dtype.is_integer or values.dtype.kind in "iub":
+            return values.astype(dtype.numpy)
+        wide = values.astype(np.float64)
+        too_high = wide >= float(dtype.highest + 1)
+        inside = np.where(too_high | np.isnan(wide), 0, np.maximum(wide, float(dtype.lowest)))
+        return np.where(too_high, dtype.numpy.type(dtype.highest), inside.astype(dtype.numpy))
+
+
+def _round_to_odd(values: Array) -> Array:
+    """To float32, marking an inexact result in its last bit so that rounding it again is still correct."""
+    nearest = values.astype(FLOAT32.numpy)
+    truncated = nearest.view(np.uint32) - (np.abs(nearest) > np.abs(values)).astype(np.uint32)
+    inexact = (nearest < values) | (nearest > values)
+    return np.asarray(truncated | inexact.astype(np.uint32)).view(FLOAT32.numpy)

@@ -1,0 +1,124 @@
+"""Statement nodes, functions and programs.
+
+    Statement = For(counter, count, Block, kind) | If(Expr, Block, Block)
+              | Store(Buffer, indices, Expr, mask) | Prefetch(Buffer, indices)
+              | Assign(Var, Expr) | Allocate(Buffer)      both last until the end of their block
+              | Call(Function, buffers) | Launch(Function, arguments, count)
+
+The structured level has every loop kind and one index per dimension. The flat level has serial loops
+only, one offset per access, explicit vectors, placed allocations, and `Launch` for parallel loops.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Literal, TypeAlias
+
+from tilery.ir.expressions import FALSE, TRUE, Buffer, Expr, Var
+
+LoopKind: TypeAlias = Literal["serial", "parallel", "unrolled", "vector"]
+
+MAX_UNROLLED_VECTORS = 32
+"""A vector loop of a known length up to this many vectors becomes straight-line code."""
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class For:
+    """Runs `counter` from 0 to `count` - 1. Iterations of parallel and vector loops are independent."""
+
+    counter: Var
+    count: Expr
+    body: Block
+    kind: LoopKind = "serial"
+    width: int = 1
+    """The unroll factor, or the lanes of a vector."""
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class If:
+    condition: Expr
+    then: Block
+    otherwise: Block = ()
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Store:
+    """Writes the lanes where the mask is true."""
+
+    buffer: Buffer
+    indices: tuple[Expr, ...]
+    value: Expr
+    mask: Expr = TRUE
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Prefetch:
+    """A hint, which may name an element outside the buffer."""
+
+    buffer: Buffer
+    indices: tuple[Expr, ...]
+    cache_level: int = 1
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Assign:
+    variable: Var
+    value: Expr
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Allocate:
+    buffer: Buffer
+    offset: int | None = None
+    """Bytes into the function's scratch memory, once it is planned."""
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Call:
+    function: Function
+    arguments: tuple[Buffer, ...]
+    offset: int | None = None
+    """Where in the caller's scratch memory the callee's starts, once it is planned."""
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Launch:
+    """Calls `function(task, *arguments)` for `count` tasks on the workers, each with scratch of its own."""
+
+    function: Function
+    arguments: tuple[Buffer | Var, ...]
+    count: Expr
+
+
+Statement: TypeAlias = For | If | Store | Prefetch | Assign | Allocate | Call | Launch
+Block: TypeAlias = tuple[Statement, ...]
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Function:
+    """Buffers that a function writes overlap no other parameter."""
+
+    name: str
+    parameters: tuple[Buffer | Var, ...]
+    body: Block
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Program:
+    """`prepare` runs once and derives buffers from constants; `main` runs on every call."""
+
+    main: Function
+    prepare: Function | None = None
+    shared_bytes: int = 0
+    worker_bytes: int = 0
+    """The scratch memory of one call, and of each worker in it, once it is planned."""
+
+
+def loop(counter: Var, count: Expr, body: Block, kind: LoopKind = "serial", width: int = 1) -> Block:
+    return (For(counter, count, body, kind, width),) if body and count.high > 0 else ()
+
+
+def branch(condition: Expr, then: Block, otherwise: Block = ()) -> Block:
+    if condition is TRUE or condition is FALSE:
+        return then if condition is TRUE else otherwise
+    return (If(condition, then, otherwise),) if then or otherwise else ()

@@ -1,0 +1,244 @@
+"""Walks and rewrites expressions and statements."""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
+
+from tilery.ir import build, linear
+from tilery.ir.expressions import FALSE, Buffer, Expr, Load, Op, Shuffle, Sum, Var
+from tilery.ir.statements import (
+    Allocate,
+    Assign,
+    Block,
+    Call,
+    For,
+    Function,
+    If,
+    Launch,
+    Prefetch,
+    Program,
+    Statement,
+    Store,
+    branch,
+    loop,
+)
+
+Rewrite = Callable[[Expr], Expr]
+
+
+SAFE_DEPTH = 40
+"""A deeper expression is walked from its leaves up first, so that no recursion reaches Python's limit."""
+
+
+def subexpressions(*roots: Expr, stop: Callable[[Expr], bool] | None = None) -> list[Expr]:
+    """Each distinct node once, operands before their users, without those for which `stop` holds."""
+    done: dict[Expr, None] = {}
+    pending = [(root, False) for root in reversed(roots)]
+    while pending:
+        node, expanded = pending.pop()
+        if expanded:
+            done[node] = None
+        elif node not in done and not (stop and stop(node)):
+            pending.append((node, True))
+            pending += [(operand, False) for operand in reversed(node.operands)]
+    return list(done)
+
+
+def loads(*roots: Expr) -> list[Load]:
+    return [node for node in subexpressions(*roots) if isinstance(node, Load)]
+
+
+def rebuild(node: Expr, operands: Sequence[Expr]) -> Expr:
+    """`node` with other operands, simplified."""
+    if isinstance(node, Sum):
+        factors = [factor for _, factor in node.terms]
+        return linear.combine(zip(operands, factors, strict=True), node.constant)
+    if isinstance(node, Load):
+        return build.load(node.buffer, operands[:-1], operands[-1])
+    if isinstance(node, Shuffle):
+        return build.shuffle(operands, node.picks)
+    assert isinstance(node, Op)
+    if node.name == "select":
+        return build.select(*operands)
+    if node.name in ("cast", "bitcast"):
+        return (build.cast if node.name == "cast" else build.bitcast)(operands[0], node.dtype)
+    return build.op(node.name, *operands)
+
+
+class Rewriter:
+    """Applies a rule to each distinct node, bottom up, skipping what reads nothing in `about`.
+
+    `known` gives nodes whose result is settled; neither they nor their results are visited.
+    """
+
+    def __init__(
+        self,
+        rule: Rewrite | None = None,
+        about: Iterable[Var | Buffer] | None = None,
+        known: Mapping[Expr, Expr] | None = None,
+    ) -> None:
+        self._rule = rule
+        self._about = None if about is None else frozenset(about)
+        self._results = dict(known or {})
+
+    def __call__(self, node: Expr) -> Expr:
+        result = self._results.get(node)
+        if result is not None:
+            return result
+        if self._about is not None and self._about.isdisjoint(node.reads):
+            return node
+        if node.depth > SAFE_DEPTH:
+            for inner in subexpressions(*node.operands, stop=self._results.__contains__):
+                self._results[inner] = self(inner)
+        operands = tuple([self(operand) for operand in node.operands])
+        result = node if operands == node.operands else rebuild(node, operands)
+        # A node that simplified to one of its operands has met the rule already.
+        if self._rule is not None and result not in operands:
+            result = self._rule(result)
+        self._results[node] = result
+        return result
+
+
+def substitution(values: Mapping[Var, Expr]) -> Rewrite:
+    return Rewriter(about=values, known=dict(values.items()))
+
+
+def masked(value: Expr, mask: Expr) -> Expr:
+    """`value`, touching memory only where `mask` holds; elsewhere it is arbitrary."""
+
+    def restrict(node: Expr) -> Expr:
+        return build.load(node.buffer, node.indices, node.mask & mask) if isinstance(node, Load) else node
+
+    return Rewriter(restrict)(value)
+
+
+def blocks_of(statement: Statement) -> tuple[Block, ...]:
+    if isinstance(statement, For):
+        return (statement.body,)
+    return (statement.then, statement.otherwise) if isinstance(statement, If) else ()
+
+
+def expressions_of(statement: Statement) -> tuple[Expr, ...]:
+    """The expressions of the statement itself, not of its blocks."""
+    match statement:
+        case Store():
+            return (*statement.indices, statement.value, statement.mask)
+        case Assign():
+            return (statement.value,)
+        case For() | Launch():
+            return (statement.count,)
+        case If():
+            return (statement.condition,)
+        case Prefetch():
+            return statement.indices
+    return ()
+
+
+def statements(block: Block) -> Iterator[Statement]:
+    """Every statement, outer before inner."""
+    pending = list(reversed(block))
+    while pending:
+        yield (statement := pending.pop())
+        for inner in reversed(blocks_of(statement)):
+            pending += reversed(inner)
+
+
+def mentions(block: Block) -> set[Var | Buffer]:
+    """The variables and buffers that a block reads or writes."""
+    found: set[Var | Buffer] = set()
+    for statement in statements(block):
+        for expression in expressions_of(statement):
+            found |= expression.reads
+        if isinstance(statement, Store | Prefetch):
+            found.add(statement.buffer)
+        elif isinstance(statement, Call | Launch):
+            found.update(statement.arguments)
+    return found
+
+
+def defined_by(statement: Statement) -> Var | Buffer | None:
+    match statement:
+        case For():
+            return statement.counter
+        case Assign():
+            return statement.variable
+        case Allocate():
+            return statement.buffer
+    return None
+
+
+def rewrite_expressions(block: Block, rewrite: Rewrite) -> Block:
+    """Rewrites every expression, and drops the statements that then can never run."""
+    result: list[Statement] = []
+    for statement in block:
+        match statement:
+            case Store(buffer, indices, value, mask):
+                if (mask := rewrite(mask)) is not FALSE:
+                    result.append(Store(buffer, tuple(map(rewrite, indices)), rewrite(value), mask))
+            case Assign(variable, value):
+                result.append(Assign(variable, rewrite(value)))
+            case For(counter, count, body, kind, width):
+                result += loop(counter, rewrite(count), rewrite_expressions(body, rewrite), kind, width)
+            case If(condition, then, otherwise):
+                arms = (rewrite_expressions(arm, rewrite) for arm in (then, otherwise))
+                result += branch(rewrite(condition), *arms)
+            case Prefetch(buffer, indices, level):
+                result.append(Prefetch(buffer, tuple(map(rewrite, indices)), level))
+            case Launch():
+                result.append(replace(statement, count=rewrite(statement.count)))
+            case _:
+                result.append(statement)
+    return tuple(result)
+
+
+def with_counter(loop: For, value: Expr) -> Block:
+    """The loop's body for one value of its counter."""
+    return rewrite_expressions(loop.body, substitution({loop.counter: value}))
+
+
+def with_blocks(statement: Statement, rewrite: Callable[[Block], Block]) -> Statement:
+    """The statement with each of its own blocks rewritten."""
+    if isinstance(statement, For):
+        return replace(statement, body=rewrite(statement.body))
+    if isinstance(statement, If):
+        return If(statement.condition, rewrite(statement.then), rewrite(statement.otherwise))
+    return statement
+
+
+def rewrite_statements(block: Block, rule: Callable[[Statement], Block]) -> Block:
+    """Replaces each statement by what `rule` returns for it, inner before outer."""
+
+    def rewrite(inner: Block) -> Block:
+        return tuple([result for statement in inner for result in rule(with_blocks(statement, rewrite))])
+
+    return rewrite(block)
+
+
+def functions(program: Program) -> list[Function]:
+    """Every function once, callees before their callers."""
+    found: dict[Function, None] = {}
+
+    def visit(function: Function | None) -> None:
+        if function is not None and function not in found:
+            for statement in statements(function.body):
+                if isinstance(statement, Call | Launch):
+                    visit(statement.function)
+            found[function] = None
+
+    visit(program.prepare)
+    visit(program.main)
+    return list(found)
+
+
+def rewrite_functions(program: Program, rewrite: Callable[[Function], Block]) -> Program:
+    """Gives every function the body that `rewrite` returns for it, callees first."""
+    rewritten: dict[Function, Function] = {}
+
+    def relink(statement: Statement) -> Block:
+        if isinstance(statement, Call | Launch):
+            return (replace(statement, function=rewritten[statement.function]),)
+        return (statement,)
+
+    for function in functions(program):
+        linked = replace(function, body=rewrite_statements(function.body, relink))
+        rewritten[function] = replace(function, body=rewrite(linked))
+    return replace(program, main=rewritten[program.main], prepare=program.prepare and rewritten[program.prepare])

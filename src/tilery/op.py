@@ -1,0 +1,22 @@
+"""The operators, and the means to build a graph from them: `import tilery.op as O`."""
+
+from tilery.graph.builder import constant, graph, inputs, outputs, tensor
+from tilery.graph.ops.contraction import einsum, matmul
+from tilery.graph.ops.custom import compute, reduce_axis
+from tilery.graph.ops.elementwise import (
+    add, cast, div, equal, erf, exp, gelu, log, maximum, minimum, mul, not_equal, relu, sigmoid, sqrt, sub, tanh, where,
+)
+from tilery.graph.ops.movement import pad, pad2d, reshape, transpose, unpad
+from tilery.graph.ops.reduction import max_, mean, min_, sum_
+from tilery.graph.ops.windows import avg_pool2d, conv2d, max_pool2d
+
+max, min, sum = max_, min_, sum_
+
+__all__ = [
+    "graph", "tensor", "constant", "inputs", "outputs",
+    "matmul", "einsum", "conv2d", "max_pool2d", "avg_pool2d",
+    "pad", "pad2d", "unpad", "reshape", "transpose",
+    "add", "sub", "mul", "div", "maximum", "minimum", "equal", "not_equal", "where", "cast",
+    "relu", "exp", "log", "sqrt", "tanh", "erf", "sigmoid", "gelu",
+    "sum", "mean", "max", "min", "compute", "reduce_axis",
+]  # fmt: skip

@@ -1,0 +1,1 @@
+"""Lowers structured IR to flat IR; `pipeline` lists the passes in order."""

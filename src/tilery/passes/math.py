@@ -1,0 +1,171 @@
+"""Spells out math as arithmetic that vectorises. LLVM would call the scalar C library instead.
+
+Before:  exp(x)
+After:   polynomial(x - n*ln 2) * 2**n,  with n the integer nearest to x / ln 2
+
+Errors, in units in the last place for float32 and float64 alike: exp and log 1.5, erf 2, tanh 3.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from tilery.dtypes import FLOAT32, FLOAT64, INT32, INT64, DType
+from tilery.ir import visit
+from tilery.ir.build import bitcast, cast, const, op, select
+from tilery.ir.expressions import Const, Expr, Op
+from tilery.ir.statements import Block
+
+
+def expand_math(block: Block) -> Block:
+    return visit.rewrite_expressions(block, visit.Rewriter(_expand))
+
+
+def _expand(node: Expr) -> Expr:
+    if isinstance(node, Op) and node.dtype.is_float and node.name in _EXPANSIONS:
+        return _EXPANSIONS[node.name](*node.operands)
+    return node
+
+
+@dataclass(frozen=True)
+class _Precision:
+    bits: DType
+    bias: int
+    ln2_high: float
+    """ln 2 cut short, so that its product with any exponent is exact."""
+    ln2_low: float
+    exp_terms: int
+    log_terms: int
+    saturation: float
+    """Beyond it tanh rounds to 1."""
+    erf_near: Sequence[float]
+    """erf(x) / x as a Chebyshev fit in x², for x below 1."""
+    erf_end: float
+    """Beyond it erf rounds to 1."""
+    erf_far: Sequence[float]
+    """log(erfc(x)) as a Chebyshev fit in x - 1, from 1 to erf_end."""
+
+
+# fmt: off
+_PRECISIONS = {
+    FLOAT32: _Precision(
+        INT32, 127, 0.693359375, -2.1219444005469057e-4, exp_terms=7, log_terms=4, saturation=10.0,
+        erf_near=(
+            1.1283791658483509, -0.37612626666720334, 0.11283594715160218, -0.026854212010626412,
+            0.005189087423433974, -0.000801686428716587, 7.875875062685488e-05,
+        ),
+        erf_end=4.0,
+        erf_far=(
+            -1.8496058399157782, -2.638953472846454, -0.843204155080985, -0.041311334666674825,
+            0.009732538008525199, -0.0018094488437878013, 0.00022403048981273858, -1.3272361811238555e-05,
+        ),
+    ),
+    FLOAT64: _Precision(
+        INT64, 1023, 0.6931471803691238, 1.9082149292705877e-10, exp_terms=13, log_terms=10, saturation=20.0,
+        erf_near=(
+            1.1283791670955126, -0.37612638903183543, 0.11283791670945006, -0.02686617064323777,
+            0.0052239776071164225, -0.0008548325975389692, 0.00012055294904839707, -1.492473690741966e-05,
+            1.6447424703317362e-06, -1.6208483801871705e-07, 1.3720064546777686e-08, -7.795898827002142e-10,
+        ),
+        erf_end=6.0,
+        erf_far=(
+            -1.8496055099332485, -2.6389675142347313, -0.8431072563607669, -0.0415610980121353,
+            0.010033825160920953, -0.0019779016975242304, 0.0002373204631306626, 2.6279862858634217e-05,
+            -2.7156334221864213e-05, 9.595006509513527e-06, -2.033159780146731e-06, 1.1028561509522453e-07,
+            1.2585035591399704e-07, -7.014356561785236e-08, 2.3570812642171107e-08, -5.9695484096523654e-09,
+            1.1993313226526883e-09, -1.9306769041530837e-10, 2.470337254501987e-11, -2.459764005017919e-12,
+            1.837898289962346e-13, -9.691465054328285e-15, 3.213950386575977e-16, -5.038175090820216e-18,
+        ),
+    ),
+}
+# fmt: on
+
+
+def _polynomial(x: Expr, coefficients: Sequence[float]) -> Expr:
+    result = const(coefficients[-1], x.dtype)
+    for coefficient in reversed(coefficients[:-1]):
+        result = op("fma", result, x, coefficient)
+    return result
+
+
+def _extreme(left: Expr, right: Expr, *, largest: bool) -> Expr:
+    if isinstance(right, Const):
+        left, right = right, left
+    chosen = select(left > right if largest else left < right, left, right)  # `right` if either is NaN
+    return select(op("ne", left, left), left, chosen)
+
+
+def _at_most(x: Expr, limit: float) -> Expr:
+    return _extreme(x, const(limit, x.dtype), largest=False)
+
+
+def _with_sign_of(magnitude: Expr, x: Expr) -> Expr:
+    bits = _PRECISIONS[x.dtype].bits
+    return bitcast(bitcast(magnitude, bits) | (bitcast(x, bits) & bits.lowest), x.dtype)
+
+
+def _reduce_exp(x: Expr) -> tuple[Expr, Expr]:
+    """`n` and `excess` such that exp(x) = 2**n * (1 + excess)."""
+    precision = _PRECISIONS[x.dtype]
+    # Adding this pushes the fraction out of the significand, which rounds to an integer.
+    shifter = const(1.5 * 2.0**x.dtype.fraction_bits, x.dtype)
+    shifted = op("fma", x, 1 / math.log(2), shifter)
+    whole = shifted - shifter
+    rest = op("fma", whole, -precision.ln2_low, op("fma", whole, -precision.ln2_high, x))
+    series = _polynomial(rest, [1 / math.factorial(k) for k in range(2, precision.exp_terms + 1)])
+    return bitcast(shifted, precision.bits) - bitcast(shifter, precision.bits), op("fma", rest * rest, series, rest)
+
+
+def _power_of_two(n: Expr, dtype: DType) -> Expr:
+    return bitcast((n + _PRECISIONS[dtype].bias) << dtype.fraction_bits, dtype)
+
+
+def _exp(x: Expr) -> Expr:
+    reach = (_PRECISIONS[x.dtype].bias + x.dtype.fraction_bits + 2) * math.log(2)
+    vanishes = x < -reach  # chosen apart, because a product that underflows is very slow on some CPUs
+    n, excess = _reduce_exp(select(vanishes, 0.0, _at_most(x, reach)))
+    half = n >> 1  # 2**n itself may be out of range when the result is not
+    return select(vanishes, 0.0, (excess + 1) * _power_of_two(half, x.dtype) * _power_of_two(n - half, x.dtype))
+
+
+def _tanh(x: Expr) -> Expr:
+    n, excess = _reduce_exp(_at_most(op("abs", x), _PRECISIONS[x.dtype].saturation) * 2)
+    scale = _power_of_two(n, x.dtype)
+    expm1 = op("fma", scale, excess, scale - 1)
+    return _with_sign_of(expm1 / (expm1 + 2), x)
+
+
+def _erf(x: Expr) -> Expr:
+    precision = _PRECISIONS[x.dtype]
+    magnitude = _at_most(op("abs", x), precision.erf_end)
+    near = magnitude * _polynomial(magnitude * magnitude, precision.erf_near)
+    n, excess = _reduce_exp(_polynomial(magnitude - 1, precision.erf_far))
+    far = op("fma", -1 - excess, _power_of_two(n, x.dtype), 1.0)
+    return _with_sign_of(select(magnitude >= 1, far, near), x)
+
+
+def _log(x: Expr) -> Expr:
+    precision, fraction_bits = _PRECISIONS[x.dtype], x.dtype.fraction_bits
+    subnormal = x < 2.0 ** (1 - precision.bias)
+    bits = bitcast(select(subnormal, x * 2.0**fraction_bits, x), precision.bits)
+    # x = 2**exponent * (1 + f), with 1 + f between the square roots of a half and of two.
+    exponent = (bits - bitcast(const(math.sqrt(0.5), x.dtype), precision.bits)) >> fraction_bits
+    f = bitcast(bits - (exponent << fraction_bits), x.dtype) - 1
+    power = cast(cast(exponent, INT32), x.dtype)
+    power = select(subnormal, power - fraction_bits, power)
+    # log(1 + f) = 2 atanh(s), arranged so that the exact f carries most of the value.
+    s = f / (f + 2)
+    series = s * s * _polynomial(s * s, [2 / (2 * k + 3) for k in range(precision.log_terms)])
+    small = op("fma", power, precision.ln2_low, s * (series - f)) + f
+    finite = select(x < math.inf, op("fma", power, precision.ln2_high, small), x)
+    return select(x > 0, finite, select(op("eq", x, 0), const(-math.inf, x.dtype), math.nan))
+
+
+_EXPANSIONS: dict[str, Callable[..., Expr]] = {
+    "exp": _exp,
+    "log": _log,
+    "tanh": _tanh,
+    "erf": _erf,
+    "min": lambda left, right: _extreme(left, right, largest=False),
+    "max": lambda left, right: _extreme(left, right, largest=True),
+}

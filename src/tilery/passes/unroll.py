@@ -1,0 +1,35 @@
+"""Copies loop bodies.
+
+Before:  for k in unrolled(n, by=2): f(k)
+After:   for k in range(n // 2): f(k*2); f(k*2 + 1)   and a loop over the remainder
+"""
+
+from tilery.ir import build, visit
+from tilery.ir.expressions import Const, Expr
+from tilery.ir.statements import Block, For, Statement, loop
+
+
+def unroll(block: Block) -> Block:
+    return visit.rewrite_statements(block, _statement)
+
+
+def _statement(statement: Statement) -> Block:
+    if not isinstance(statement, For) or statement.kind != "unrolled":
+        return (statement,)
+    count, factor = statement.count, statement.width
+    if isinstance(count, Const) and count.high <= factor:
+        return _repeat(statement, build.index(0), build.index(1), count.high)
+    rounds = count // factor
+    whole = _repeat(statement, build.index(0), rounds, factor)
+    return whole + _repeat(statement, rounds * factor, count % factor, 1)
+
+
+def _repeat(original: For, start: Expr, rounds: Expr, copies: int) -> Block:
+    """A loop of `rounds`, each of which runs `copies` of the original's iterations."""
+    if rounds.high <= 0:
+        return ()
+    counter = build.counter(original.counter.name, rounds)
+    once = rounds is build.index(1)
+    first = start if once else start + counter * copies
+    body = tuple(part for copy in range(copies) for part in visit.with_counter(original, first + copy))
+    return body if once else loop(counter, rounds, body)

@@ -1,0 +1,127 @@
+"""A native entry point that Python can call on arrays."""
+
+import ctypes
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from tilery.codegen.cache import Artifact
+from tilery.dtypes import Array
+from tilery.errors import AllocationError, ArgumentError
+from tilery.runtime.arguments import Parameter, as_array
+from tilery.runtime.native import Library, support
+
+_DECLINED, _NO_MEMORY = -1, -2
+_WORTH_ALIGNING = 16 * 1024
+
+
+class Code:
+    """An artifact, loaded for as long as anything refers to it."""
+
+    def __init__(self, artifact: Artifact, symbols: Sequence[str]) -> None:
+        self.shared_bytes, self.worker_bytes = artifact.shared_bytes, artifact.worker_bytes
+        self.support = support()
+        self.library = Library(artifact.code, symbols, self.support.imports)
+
+
+class Executable:
+    """Calls `symbol` with the inputs, the outputs and then the `bound` arrays, which are the same every time."""
+
+    def __init__(
+        self,
+        name: str,
+        code: Code,
+        symbol: str,
+        inputs: Sequence[Parameter],
+        outputs: Sequence[Parameter],
+        bound: Sequence[Array] = (),
+    ) -> None:
+        self._name, self._code, self.inputs, self.outputs = name, code, inputs, outputs
+        self._dispatch = code.support.dispatch
+        self._kept: list[Any] = [*bound]
+        self._signature = self._describe(code.library[symbol], bound)
+        self._allocators: list[Callable[[], Array]] = [
+            output.empty if output.nbytes >= _WORTH_ALIGNING else partial(np.empty, output.shape, output.dtype.numpy)
+            for output in outputs
+        ]
+
+    def _describe(self, entry_point: int, bound: Sequence[Array]) -> int:
+        """The address of the `Signature` that dispatch.ll reads."""
+
+        def words(*values: int) -> int:
+            self._kept.append((ctypes.c_uint64 * len(values))(*values))
+            return ctypes.addressof(self._kept[-1])
+
+        parameters = [*self.inputs, *self.outputs]
+        fields = [(id(each.dtype.numpy), each.nbytes, len(each.shape), words(*each.shape)) for each in parameters]
+        return words(
+            *(entry_point, self._code.shared_bytes, self._code.worker_bytes),
+            *(len(self.inputs), len(parameters), words(*(word for entry in fields for word in entry))),
+            *(len(bound), words(*(array.ctypes.data for array in bound))),
+            *(id(np.ndarray), object.__basicsize__ - ctypes.sizeof(ctypes.c_void_p)),
+        )
+
+    def call(self, inputs: tuple[Any, ...], out: Any) -> Any:
+        """Returns the one output, or a tuple of them."""
+        if out is not None:
+            outputs = tuple(out) if isinstance(out, tuple | list) else (out,)
+        elif len(self._allocators) == 1:
+            outputs = (self._allocators[0](),)
+        else:
+            outputs = tuple([allocate() for allocate in self._allocators])
+        if len(inputs) != len(self.inputs) or self._dispatch(self._signature, inputs + outputs, 1) < 0:
+            self.time(inputs, outputs, 1)
+        return outputs[0] if len(outputs) == 1 else outputs
+
+    def time(self, inputs: Sequence[Any], outputs: Sequence[Any], repeats: int) -> float:
+        """Runs `repeats` times on arguments of any form, and returns the seconds spent in native code."""
+        self._code.support.notice_torch()
+        arrays, wanted = self._views(inputs, self.inputs, "input"), self._views(outputs, self.outputs, "output")
+        elapsed: int = self._dispatch(self._signature, (*arrays, *wanted), repeats)
+        if elapsed == _DECLINED:
+            elapsed = self._through_copies(arrays, wanted, repeats)
+        if elapsed == _NO_MEMORY:
+            needed = self._code.shared_bytes + self._code.support.threads.value * self._code.worker_bytes
+            raise AllocationError(f"{self._name}: cannot allocate {needed:,} bytes of scratch memory")
+        return elapsed * 1e-9
+
+    def _through_copies(self, arrays: list[Array], wanted: list[Array], repeats: int) -> int:
+        for position, (parameter, array) in enumerate(zip(self.inputs, arrays, strict=True)):
+            parameter.check(array, f"{self._name}: input {position}")
+        for position, (parameter, array) in enumerate(zip(self.outputs, wanted, strict=True)):
+            parameter.check(array, f"{self._name}: output {position}")
+            _check_writable(array, wanted[:position], f"{self._name}: output {position}")
+        sources = [parameter.dense(array) for parameter, array in zip(self.inputs, arrays, strict=True)]
+        # Code may write an output before it has read all its inputs, so they must not overlap.
+        results = [
+            parameter.dense(array)
+            if parameter.accepts(array) and not any(np.may_share_memory(array, source) for source in sources)
+            else parameter.empty()
+            for parameter, array in zip(self.outputs, wanted, strict=True)
+        ]
+        elapsed: int = self._dispatch(self._signature, (*sources, *results), repeats)
+        assert elapsed != _DECLINED
+        for array, result in zip(wanted, results, strict=True):
+            if result is not array and elapsed != _NO_MEMORY:
+                array[...] = result
+        return elapsed
+
+    def _views(self, values: Sequence[Any], parameters: Sequence[Parameter], role: str) -> list[Array]:
+        if len(values) != len(parameters):
+            names = ", ".join(repr(parameter.name) for parameter in parameters)
+            raise ArgumentError(f"{self._name}: takes {len(parameters)} {role}s ({names}), got {len(values)}")
+        arrays = [as_array(value, f"{self._name}: {role} {position}") for position, value in enumerate(values)]
+        if role == "output" and any(array is not value and array.flags.owndata for value, array in zip(values, arrays, strict=True)):
+            raise ArgumentError(f"{self._name}: out must be an array, or a tuple with one for each output")
+        return arrays
+
+
+def _check_writable(array: Array, earlier: list[Array], role: str) -> None:
+    if not array.flags.writeable:
+        raise ArgumentError(f"{role} is read-only")
+    if array.size and any(stride == 0 and size > 1 for stride, size in zip(array.strides, array.shape, strict=True)):
+        raise ArgumentError(f"{role} is a broadcast view, whose elements share memory")
+    if any(np.shares_memory(array, other) for other in earlier):
+        raise ArgumentError(f"{role} overlaps another output")

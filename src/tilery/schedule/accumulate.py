@@ -1,0 +1,194 @@
+"""Lowers a computation along a nest: where its partial results live, and when they are finished.
+
+A result passes from registers through any write buffers to the output. Each level starts from the
+identity in the first block of the reduction and from the level outside it later, so nothing is zeroed
+beforehand. The epilogue is applied on the way into the output, in the last block.
+"""
+
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass, replace
+from functools import reduce
+
+from tilery.compute import access
+from tilery.compute.definition import Axis, Compute, Reducer
+from tilery.ir import build, visit
+from tilery.ir.expressions import FALSE, TRUE, Buffer, Expr, Lanes, static
+from tilery.ir.statements import Allocate, Block, Store, branch
+from tilery.schedule.cursor import Budget, Cursor
+from tilery.schedule.layout import Layout, loops_over
+from tilery.schedule.loops import repeat, walk
+from tilery.schedule.nest import Loop, Nest
+from tilery.schedule.tails import specialise
+
+Body = Callable[[Cursor], Block]
+Place = Callable[[Cursor], tuple[Buffer, tuple[Expr, ...]]]
+
+
+def _no_actions(loop: Loop, rest: Nest, cursor: Cursor, body: Body) -> Block:
+    return body(cursor)
+
+
+@dataclass(frozen=True)
+class Lowering:
+    compute: Compute
+    reduced: Collection[Axis]
+    output: Place
+    partials: Place
+    """Where unfinished results wait when no write buffer holds them."""
+    resolve: visit.Rewrite
+    """Replaces the reads of inputs that are not staged."""
+    budget: Budget
+    lanes: int
+    around: Callable[[Loop, Nest, Cursor, Body], Block] = _no_actions
+    """Adds a loop's staging and prefetching to its body."""
+
+    def nest(self, nest: Nest, cursor: Cursor, update: Body | None = None) -> Block:
+        """`update` is given inside an accumulator, and adds one term to it."""
+        if update is None and self._fits_registers(nest):
+            axes = [loop.axis for loop in nest.loops if loop.axis not in self.reduced]
+            return specialise(cursor.spans, axes, lambda spans: self._in_registers(nest, replace(cursor, spans=spans)))
+        if nest.loops or nest.segments:
+            return walk(nest, cursor, lambda loop, rest, entered: self._inside(loop, rest, entered, update))
+        return (update or self._in_memory)(cursor)
+
+    def _inside(self, loop: Loop | None, rest: Nest, cursor: Cursor, update: Body | None) -> Block:
+        if loop is None:
+            return self.nest(rest, cursor, update)
+        self.budget.spend(1, cursor)
+        buffers = [action for action in loop.actions if action.name == "buffer_at"]
+        if buffers:
+            return self.around(loop, rest, cursor, lambda staged: self._in_write_buffer(rest, staged, buffers[-1]["mtype"]))
+        return self.around(loop, rest, cursor, lambda staged: self.nest(rest, staged, update))
+
+    def _fits_registers(self, nest: Nest) -> bool:
+        """Whether the nest starts with a reduction loop, and touches a fixed set of results."""
+        return (
+            bool(nest.loops)
+            and not nest.segments
+            and nest.loops[0].axis in self.reduced
+            and all(loop.axis in self.reduced or loop.is_fixed for loop in nest.loops)
+            and not any(action.name == "buffer_at" for loop in nest.loops for action in loop.actions)
+        )
+
+    @property
+    def _reducer(self) -> Reducer:
+        assert self.compute.reducer is not None
+        return self.compute.reducer
+
+    def _term(self, cursor: Cursor) -> Expr:
+        return self._charged(self.resolve(cursor.at(self.compute.value)), cursor)
+
+    def _charged(self, value: Expr, cursor: Cursor) -> Expr:
+        self.budget.spend(1 + len(visit.loads(value)) + access.arithmetic_cost(value), cursor)
+        return value
+
+    def _is_first(self, cursor: Cursor) -> Expr:
+        return build.all_of(build.op("eq", cursor.spans[axis].origin, 0) for axis in self.reduced)
+
+    def _is_last(self, cursor: Cursor) -> Expr:
+        spans = cursor.spans
+        return build.all_of(spans[axis].origin + spans[axis].extent >= static(axis.extent) for axis in self.reduced)
+
+    def _so_far(self, cursor: Cursor) -> Expr:
+        if cursor.write_buffer is not None:
+            return cursor.write_buffer.load(cursor.spans)
+        buffer, indices = self.partials(cursor)
+        return buffer[indices]
+
+    def _hand_on(self, loops: Nest, cursor: Cursor, value: Callable[[Cursor], Expr]) -> Block:
+        """Stores a result for each iteration of `loops` in the next level out."""
+
+        def unfinished(at: Cursor) -> Block:
+            layout = at.write_buffer
+            buffer, indices = self.partials(at) if layout is None else (layout.buffer, layout.indices(at.spans))
+            return (Store(buffer, indices, value(at)),)
+
+        def finished(at: Cursor) -> Block:
+            epilogue = self._charged(self.resolve(at.at(self.compute.epilogue)), at)
+            return (Store(*self.output(at), visit.substitution({self.compute.result: value(at)})(epilogue)),)
+
+        same = self.compute.epilogue is self.compute.result and self.partials is self.output
+        last = FALSE if same or cursor.write_buffer is not None else self._is_last(cursor)
+        return _either(last, lambda: repeat(loops, cursor, finished), lambda: repeat(loops, cursor, unfinished))
+
+    def _in_memory(self, cursor: Cursor) -> Block:
+        value = self._term(cursor)
+        if self.compute.reducer is not None:
+            before = build.select(self._is_first(cursor), self._reducer.identity(value.dtype), self._so_far(cursor))
+            value = self._reducer.combine(before, value)
+        return self._hand_on(Nest(), cursor, lambda _: value)
+
+    def _in_registers(self, nest: Nest, cursor: Cursor) -> Block:
+        tile = loops_over(self._parallel_axes, nest, cursor.spans)
+        if any(loop.kind == "vector" and loop.axis in self.reduced for loop in nest.loops):
+            return self._in_lanes(nest, cursor, tile)
+        layout = Layout.of("acc", self.compute.value.dtype, "register", tile, cursor.spans)
+        identity = self._reducer.identity(layout.buffer.dtype)
+
+        def store(value: Callable[[Cursor], Expr]) -> Body:
+            return lambda at: (Store(layout.buffer, layout.indices(at.spans), value(at)),)
+
+        loops = Nest(tuple(tile))
+        start = _either(
+            self._is_first(cursor),
+            lambda: repeat(loops, cursor, store(lambda _: identity)),
+            lambda: repeat(loops, cursor, store(self._so_far)),
+        )
+        terms = self.nest(nest, cursor, store(lambda at: self._reducer.combine(layout.load(at.spans), self._term(at))))
+        return (Allocate(layout.buffer), *start, *terms, *self._hand_on(loops, cursor, lambda at: layout.load(at.spans)))
+
+    def _in_lanes(self, nest: Nest, cursor: Cursor, tile: Sequence[Loop]) -> Block:
+        """A vectorised reduction: each result has a row of lanes, which are combined at the end."""
+        (vector,) = [loop for loop in nest.loops if loop.kind == "vector"]
+        vectors = -(-vector.trips // vector.width) if vector.is_fixed else 1
+        results = Layout.of("acc", self.compute.value.dtype, "register", tile, cursor.spans)
+        rows = replace(results.buffer, shape=(*results.buffer.shape, vectors * vector.width))
+        parts = [Lanes(vector.width) + number * vector.width for number in range(vectors)]
+        identity = self._reducer.identity(rows.dtype)
+
+        def start(at: Cursor) -> Block:
+            return tuple(Store(rows, (*results.indices(at.spans), part), identity) for part in parts)
+
+        def update(at: Cursor) -> Block:
+            indices = (*results.indices(at.spans), at.counters[vector.name] % (vectors * vector.width))
+            return (Store(rows, indices, self._reducer.combine(rows[indices], self._term(at))),)
+
+        def total(at: Cursor) -> Expr:
+            lanes = reduce(self._reducer.combine, [rows[*results.indices(at.spans), part] for part in parts])
+            folded = build.fold(self._reducer.value, lanes)
+            return build.select(self._is_first(cursor), folded, build.op(self._reducer.value, self._so_far(at), folded))
+
+        loops = Nest(tuple(tile))
+        return (Allocate(rows), *repeat(loops, cursor, start), *self.nest(nest, cursor, update), *self._hand_on(loops, cursor, total))
+
+    def _in_write_buffer(self, nest: Nest, cursor: Cursor, memory: str | None) -> Block:
+        region = loops_over(self._parallel_axes, nest, cursor.spans)
+        space = "global" if memory == "global" else "local"
+        layout = Layout.of("results", self.compute.value.dtype, space, region, cursor.spans)
+        copy = Nest(tuple(copying(region, self.lanes)))
+
+        def reload(at: Cursor) -> Block:
+            return (Store(layout.buffer, layout.indices(at.spans), self._so_far(at)),)
+
+        start = _either(self._is_first(cursor), tuple, lambda: repeat(copy, cursor, reload))
+        inside = self.nest(nest, replace(cursor, write_buffer=layout))
+        return (Allocate(layout.buffer), *start, *inside, *self._hand_on(copy, cursor, lambda at: layout.load(at.spans)))
+
+    @property
+    def _parallel_axes(self) -> list[Axis]:
+        return [axis for axis in self.compute.axes if axis not in self.reduced]
+
+
+def copying(loops: Sequence[Loop], lanes: int) -> list[Loop]:
+    """The same iterations as a plain copy runs them: serial, with the last loop that iterates in vectors."""
+    serial = [Loop(loop.name, loop.axis, loop.extent, loop.step) for loop in loops]
+    moving = [place for place, loop in enumerate(loops) if loop.trips > 1]
+    for place in moving[-1:]:
+        last = loops[place]
+        serial[place] = last if last.kind == "vector" else serial[place].vectorised(lanes)
+    return serial
+
+
+def _either(condition: Expr, then: Callable[[], Block], otherwise: Callable[[], Block]) -> Block:
+    """A branch, generating only the arms that can run."""
+    return branch(condition, () if condition is FALSE else then(), () if condition is TRUE else otherwise())

@@ -1,0 +1,62 @@
+"""The state of loop generation at one point in a nest."""
+
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+
+from tilery.compute.definition import Reader
+from tilery.errors import ScheduleError
+from tilery.ir import visit
+from tilery.ir.expressions import Buffer, Expr
+from tilery.schedule.layout import Layout
+from tilery.schedule.tails import Spans
+
+MAX_OPERATIONS = 100_000
+"""For one kernel, after unrolling: at about this size it takes several seconds to compile."""
+
+
+@dataclass(frozen=True)
+class Staged:
+    """A buffer that holds what one read of an input gives in the loops further in."""
+
+    buffer: Buffer
+    read: Callable[[Spans], Expr]
+    by_indices: Reader | None = None
+    """If it is a window on the input: the element at the input's own indices."""
+
+
+@dataclass(frozen=True)
+class Cursor:
+    """A point in the nest, with everything that the loops outside it have set up."""
+
+    spans: Spans
+    counters: Mapping[str, Expr] = field(default_factory=dict)
+    staged: Mapping[Expr, Staged] = field(default_factory=dict)
+    """The buffers that reads of the inputs now come from."""
+    write_buffer: Layout | None = None
+    unrolled: tuple[tuple[str, int], ...] = ()
+    """The loops outside that are unrolled, and the copies that each makes."""
+
+    def at(self, value: Expr) -> Expr:
+        """`value` here: staged reads come from their buffers, and axes are at their origins."""
+        known: dict[Expr, Expr] = {axis: span.origin for axis, span in self.spans.items()}
+        for node in visit.subexpressions(value) if self.staged else ():
+            if node in self.staged:
+                known[node] = self.staged[node].read(self.spans)
+        return visit.Rewriter(known=known)(value)
+
+
+class Budget:
+    """Stops a schedule whose unrolling would explode, before any time is spent on it."""
+
+    def __init__(self) -> None:
+        self._spent = 0
+
+    def spend(self, operations: int, cursor: Cursor) -> None:
+        self._spent += operations * math.prod(copies for _, copies in cursor.unrolled)
+        if self._spent > MAX_OPERATIONS:
+            culprits = " × ".join(f"{name!r} ({copies} copies)" for name, copies in cursor.unrolled)
+            raise ScheduleError(
+                f"unrolling {culprits or 'and specialising for tails'} exceeds the limit of {MAX_OPERATIONS:,} "
+                "operations in one kernel; unroll by less, or tile the loop and unroll or vectorize only the tile"
+            )

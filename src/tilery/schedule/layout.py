@@ -1,0 +1,75 @@
+"""Buffers laid out in the order of the loops that use them, such as [panel][k][16] for a packed matrix."""
+
+from __future__ import annotations
+
+import math
+from collections import Counter
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+from tilery.compute.definition import Axis
+from tilery.dtypes import DType
+from tilery.ir.expressions import Buffer, Expr
+from tilery.schedule.nest import Loop, Nest
+from tilery.schedule.tails import Spans
+from tilery.target import CACHE_LINE
+
+_CONFLICT_BYTES = 1024
+"""Rows a multiple of this apart fall into few of the cache's sets."""
+
+
+def loops_over(axes: Collection[Axis], nest: Nest, spans: Spans) -> list[Loop]:
+    """The nest's loops over some axes. What its segments do with an axis counts as one more loop."""
+    left = {axis: max(spans[axis].sizes) for axis in spans if axis in axes}
+    loops = []
+    for loop in nest.loops:
+        if left.get(loop.axis, 1) > 1:
+            loops.append(Loop(loop.name, loop.axis, left[loop.axis], loop.step, loop.kind, loop.width))
+            left[loop.axis] = min(left[loop.axis], loop.step)
+    return loops + [Loop(axis.name, axis, extent) for axis, extent in left.items() if extent > 1]
+
+
+@dataclass(frozen=True)
+class Layout:
+    buffer: Buffer
+    levels: tuple[tuple[Loop, int], ...]
+    """The loop behind each dimension, and how many loops over its axis are outside it."""
+
+    @staticmethod
+    def of(
+        name: str,
+        dtype: DType,
+        space: Literal["global", "local", "register"],
+        loops: Sequence[Loop],
+        spans: Spans,
+        *,
+        spread: bool = False,
+    ) -> Layout:
+        """One element for each iteration of `loops`, which start at `spans`."""
+        depths = Counter({axis: len(span.trail) - 1 for axis, span in spans.items()})
+        levels = []
+        for loop in loops:
+            if loop.trips > 1:
+                levels.append((loop, depths[loop.axis]))
+            depths[loop.axis] += 1
+        shape = [loop.trips for loop, _ in levels]
+        padded = bool(levels) and levels[-1][0].kind == "vector"
+        if padded:
+            shape[-1] += -shape[-1] % levels[-1][0].width
+        for place in reversed(range(1, len(shape))) if spread else ():
+            row = math.prod(shape[place + 1 :]) * dtype.size
+            if row * shape[place] % _CONFLICT_BYTES == 0:
+                shape[place] += -(-CACHE_LINE // row)
+        return Layout(Buffer(name, dtype, tuple(shape), space, padded), tuple(levels))
+
+    def indices(self, spans: Spans) -> tuple[Expr, ...]:
+        """The element for the iteration that `spans` have reached."""
+        indices = []
+        for loop, depth in self.levels:
+            trail = spans[loop.axis].trail
+            indices.append(trail[-1] - trail[depth] if loop.step == 1 else (trail[depth + 1] - trail[depth]) // loop.step)
+        return tuple(indices)
+
+    def load(self, spans: Spans) -> Expr:
+        return self.buffer[self.indices(spans)]

@@ -1,0 +1,124 @@
+"""Lowers one kernel and its plan to structured IR."""
+
+from collections.abc import Collection
+from dataclasses import dataclass, replace
+
+from tilery.dtypes import BOOL, INDEX
+from tilery.errors import ScheduleError
+from tilery.graph.kernel import Kernel
+from tilery.ir import visit
+from tilery.ir.expressions import Buffer, Expr, static
+from tilery.ir.statements import Allocate, Block
+from tilery.schedule.accumulate import Body, Lowering
+from tilery.schedule.cursor import Budget, Cursor
+from tilery.schedule.draft import Draft
+from tilery.schedule.nest import Loop, Nest, resolve
+from tilery.schedule.plan import Directive, Plan
+from tilery.schedule.prefetch import prefetches
+from tilery.schedule.staging import Stager
+from tilery.schedule.tails import Span
+from tilery.target import Target
+
+_STAGING = ("fuse_producer_at", "pack_at")
+
+
+@dataclass(frozen=True)
+class LoweredKernel:
+    kernel: Kernel
+    plan: Plan
+    nest: Nest
+    body: Block
+    packing: Block = ()
+    """Runs once, and fills the `packed` buffers from constants."""
+    packed: tuple[Buffer, ...] = ()
+
+
+def vector_lanes(kernel: Kernel, target: Target) -> int:
+    """As many as fill a vector with the widest values that the kernel's innermost loop handles."""
+    compute = kernel.resolved
+    values = visit.subexpressions(compute.value if compute.reducer else compute.finished(compute.value))
+    return min((target.lanes(node.dtype) for node in values if node.dtype is not INDEX), default=target.lanes(BOOL))
+
+
+def lower_kernel(kernel: Kernel, plan: Plan, target: Target, constants: Collection[Buffer]) -> LoweredKernel:
+    draft = Draft(kernel.node, kernel.compute, plan)
+    kernel = replace(kernel, compute=draft.compute)
+    lanes = vector_lanes(kernel, target)
+    nest = resolve(draft.root, lanes)
+    if kernel.output.size == 0:
+        return LoweredKernel(kernel, plan, nest, ())
+    if any(axis.extent == 0 for axis in kernel.compute.axes):
+        empty = replace(kernel, compute=kernel.compute.of_nothing(kernel.compute.parallel_axes))
+        plain = Nest(tuple(Loop(axis.name, axis, static(axis.extent)) for axis in empty.compute.axes))
+        return LoweredKernel(kernel, plan, nest, _KernelLowering(empty, lanes).body(plain))
+    lowering = _KernelLowering(kernel, lanes)
+    packing, running = lowering.pack_constants(nest, constants)
+    packed = tuple(staged.buffer for staged in lowering.start.staged.values())
+    return LoweredKernel(kernel, plan, nest, lowering.body(running), packing, packed)
+
+
+class _KernelLowering:
+    def __init__(self, kernel: Kernel, lanes: int) -> None:
+        self._kernel, self._lanes = kernel, lanes
+        self._stager = Stager(kernel, Budget(), lanes)
+        self.start = Cursor({axis: Span.whole(static(axis.extent)) for axis in kernel.compute.axes})
+
+    def pack_constants(self, nest: Nest, constants: Collection[Buffer]) -> tuple[Block, Nest]:
+        """Does the outermost pack of each constant input for all iterations at once; returns the nest without it."""
+        packing: Block = ()
+        hoisted: dict[int, Directive] = {}
+        for action in (action for loop in nest.loops for action in loop.actions if action.name in _STAGING):
+            operand = action["input_idx"]
+            reads = self._stager.reads(operand)
+            fixed = all(buffer in constants for buffer in self._kernel.sources[operand].buffers)
+            if fixed and operand not in hoisted and all(len(visit.loads(read)) == 1 for read in reads):
+                hoisted[operand] = action
+                for read in reads:
+                    fill, staged = self._stager.stage(read, action, nest, self.start)
+                    packing += fill
+                    self.start = replace(self.start, staged={**self.start.staged, read: staged})
+        done = list(map(id, hoisted.values()))
+        loops = [replace(loop, actions=tuple(each for each in loop.actions if id(each) not in done)) for loop in nest.loops]
+        return packing, replace(nest, loops=tuple(loops))
+
+    def body(self, nest: Nest) -> Block:
+        kernel, compute = self._kernel, self._kernel.compute
+        spare = Buffer(f"{kernel.output.name}_partial", compute.value.dtype, kernel.output.shape)
+        indices = compute.output_indices
+
+        def output(at: Cursor) -> tuple[Buffer, tuple[Expr, ...]]:
+            return kernel.output, tuple(map(at.at, indices))
+
+        partials = output if spare.dtype is kernel.output.dtype else lambda at: (spare, output(at)[1])
+        lowering = Lowering(
+            compute, compute.reduction_axes, output, partials, kernel.resolve, self._stager.budget, self._lanes, self._around
+        )
+        body = lowering.nest(nest, self.start)
+        touched = visit.mentions(body)
+        for place, operand in enumerate(kernel.operands):
+            if operand in touched:
+                raise ScheduleError(
+                    f"fuse_producer_at: input {place} is also read outside the loop where its producer is fused; "
+                    "fuse it in every segment, or in a loop around them"
+                )
+        return (Allocate(spare), *body) if spare in touched else body
+
+    def _around(self, loop: Loop, rest: Nest, cursor: Cursor, body: Body) -> Block:
+        outside = cursor
+        staging: Block = ()
+        for action in (action for name in _STAGING for action in loop.actions if action.name == name):
+            for read in self._stager.reads(action["input_idx"]):
+                fill, staged = self._stager.stage(read, action, rest, cursor)
+                staging += (Allocate(staged.buffer), *fill)
+                cursor = replace(cursor, staged={**cursor.staged, read: staged})
+        inside = staging + body(cursor)
+        hints = [self._prefetch(action, inside, outside) for action in loop.actions if action.name == "prefetch_at"]
+        return sum(hints, ()) + inside
+
+    def _prefetch(self, action: Directive, body: Block, cursor: Cursor) -> Block:
+        buffers = [self._kernel.output]
+        if (operand := action["input_idx"]) is not None:
+            staged = [cursor.staged[read].buffer for read in self._stager.reads(operand) if read in cursor.staged]
+            buffers = staged or self._kernel.sources[operand].buffers
+        counter = cursor.counters[action["along"] or action["axis"]]
+        return prefetches(body, buffers, counter, action["distance"], action["cache_level"])

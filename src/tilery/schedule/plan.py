@@ -1,0 +1,52 @@
+"""A plan: the directives given for one node, as immutable data that can be saved."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from tilery.graph.fusion import Request
+
+DEFAULT_ROOT = "."
+
+
+@dataclass(frozen=True)
+class Directive:
+    name: str
+    arguments: Mapping[str, Any]
+    path: tuple[str, ...] = ()
+    """The segments that lead from the node's own loops to the root that it applies to."""
+
+    def __getitem__(self, argument: str) -> Any:
+        return self.arguments[argument]
+
+    def source(self, node: str | None = None) -> str:
+        """The call that gives it. `node` is Python for the name of a node other than the default one."""
+        arguments = list(map(repr, self.arguments.values()))
+        below = "".join(f"/{name}" for name in self.path)
+        if node is not None:
+            arguments.append(f"root={node}" + f" + {below!r}" * bool(below))
+        elif below:
+            arguments.append(f"root={DEFAULT_ROOT + below!r}")
+        return f"{self.name}({', '.join(arguments)})"
+
+
+@dataclass(frozen=True)
+class Plan:
+    directives: tuple[Directive, ...] = ()
+
+    def then(self, directive: Directive) -> Plan:
+        return Plan((*self.directives, directive))
+
+    def named(self, name: str) -> list[Directive]:
+        return [directive for directive in self.directives if directive.name == name]
+
+    @property
+    def fusion(self) -> Request:
+        return Request(
+            inline=frozenset(directive["input_idx"] for directive in self.named("inline_producer")),
+            stage=frozenset(directive["input_idx"] for directive in self.named("fuse_producer_at")),
+            consumer=bool(self.named("fuse_consumer_at")),
+            yields=not self.directives,
+        )

@@ -1,0 +1,160 @@
+"""The scheduling primitives. Here their arguments' forms are checked; `draft` checks them against the loops."""
+
+from abc import ABC, abstractmethod
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+from tilery.config import whole_number
+from tilery.errors import ScheduleError, brief
+from tilery.schedule.plan import DEFAULT_ROOT, Directive, Plan
+
+_LARGEST = 1 << 62
+
+
+class Primitives(ABC):
+    """`root` is "." or a node's name for its own loops, and "./name" for those of a segment."""
+
+    @abstractmethod
+    def _give(self, name: str, root: str, **arguments: Any) -> None:
+        """Adds a directive, or raises ScheduleError and changes nothing."""
+
+    def set_dims(self, names: Sequence[str], root: str = DEFAULT_ROOT) -> None:
+        """Renames the dimensions by position. It comes before any directive that names a loop."""
+        self._give("set_dims", root, names=_names(names, "set_dims"))
+
+    def collapse(self, dims: Sequence[str], root: str = DEFAULT_ROOT) -> None:
+        """Merges adjacent dimensions of one kind into the first. It comes before any other loop directive."""
+        self._give("collapse", root, dims=_names(dims, "collapse"))
+
+    def tile(self, dim: str, tiles: Mapping[str, int], root: str = DEFAULT_ROOT) -> None:
+        """Adds inner loops of these extents, in elements, outer to inner. They need not divide anything."""
+        self._give("tile", root, dim=_name(dim, "tile"), tiles=_numbers(tiles, "tile", "size", 1))
+
+    def strip_mine(self, dim: str, tiles: Mapping[str, int], root: str = DEFAULT_ROOT) -> None:
+        """The same as `tile`."""
+        self.tile(dim, tiles, root)
+
+    def split(self, dim: str, segments: Mapping[str, int], root: str = DEFAULT_ROOT) -> None:
+        """Cuts a loop at these starts into segments, each with a body that is scheduled under its own root."""
+        self._give("split", root, dim=_name(dim, "split"), segments=_numbers(segments, "split", "start", 0))
+
+    def interchange(self, permutation: Sequence[str], root: str = DEFAULT_ROOT) -> None:
+        """Orders all the loops of a root, outer to inner."""
+        self._give("interchange", root, permutation=_names(permutation, "interchange"))
+
+    def vectorize(self, axes: Sequence[str], root: str = DEFAULT_ROOT) -> None:
+        """Turns the innermost parallel loops into vectors of the target's width."""
+        self._give("vectorize", root, axes=_names(axes, "vectorize"))
+
+    def vectorize_reduction(self, axis: str, root: str = DEFAULT_ROOT) -> None:
+        """Gives each iteration of an innermost reduction loop a lane of its own, which reorders a float sum."""
+        self._give("vectorize_reduction", root, axis=_name(axis, "vectorize_reduction"))
+
+    def parallelize(self, axes: Sequence[str], root: str = DEFAULT_ROOT) -> None:
+        """Collapses adjacent parallel loops and spreads their iterations over the threads."""
+        self._give("parallelize", root, axes=_names(axes, "parallelize"))
+
+    def unroll(self, unrolls: Mapping[str, int], root: str = DEFAULT_ROOT) -> None:
+        """Unrolls each loop by a factor; one that reaches its trip count unrolls it fully."""
+        self._give("unroll", root, unrolls=_numbers(unrolls, "unroll", "factor", 1))
+
+    def buffer_at(self, axis: str, mtype: str | None = None, root: str = DEFAULT_ROOT) -> None:
+        """Collects the output of each iteration of that loop in a buffer, and writes it back at its end."""
+        self._give("buffer_at", root, axis=_name(axis, "buffer_at"), mtype=_memory(mtype, "buffer_at"))
+
+    def pack_at(
+        self, axis: str, input_idx: int, mtype: str | None = None, pad: bool = False, root: str = DEFAULT_ROOT
+    ) -> None:
+        """Copies what each iteration reads of an input into the order that it is read in.
+
+        A constant is packed once, at compile time. `pad` spaces rows that would share cache sets.
+        """
+        if pad not in (True, False):
+            raise ScheduleError(f"pack_at: pad must be True or False, got {brief(pad)}")
+        place = {"axis": _name(axis, "pack_at"), "input_idx": _input(input_idx, "pack_at")}
+        self._give("pack_at", root, **place, mtype=_memory(mtype, "pack_at"), pad=bool(pad))
+
+    def fuse_producer_at(self, axis: str, input_idx: int, root: str = DEFAULT_ROOT) -> None:
+        """Computes, in each iteration of that loop, just the slice of an input's producer that it reads."""
+        name = "fuse_producer_at"
+        self._give(name, root, axis=_name(axis, name), input_idx=_input(input_idx, name))
+
+    def inline_producer(self, input_idx: int, root: str = DEFAULT_ROOT) -> None:
+        """Computes an input's elementwise producers where it is read, with no buffer. It comes first."""
+        self._give("inline_producer", root, input_idx=_input(input_idx, "inline_producer"))
+
+    def fuse_consumer_at(self, axis: str, root: str = DEFAULT_ROOT) -> None:
+        """Applies the elementwise consumers inside that loop, to each result as soon as it is complete."""
+        self._give("fuse_consumer_at", root, axis=_name(axis, "fuse_consumer_at"))
+
+    def prefetch_at(
+        self,
+        axis: str,
+        input_idx: int | None,
+        distance: int = 1,
+        along: str | None = None,
+        cache_level: int = 1,
+        root: str = DEFAULT_ROOT,
+    ) -> None:
+        """Prefetches, in each iteration of that loop, what it would touch `distance` iterations later.
+
+        The distance is counted along this loop, or along an outer one. An `input_idx` of None is the output.
+        """
+        name = "prefetch_at"
+        self._give(
+            name,
+            root,
+            axis=_name(axis, name),
+            input_idx=None if input_idx is None else _input(input_idx, name),
+            distance=whole_number(distance, f"{name}: distance", 0, 1 << 20, ScheduleError),
+            along=None if along is None else _name(along, name),
+            cache_level=whole_number(cache_level, f"{name}: cache_level", 1, 3, ScheduleError),
+        )
+
+
+PRIMITIVES = tuple(name for name in vars(Primitives) if not name.startswith("_"))
+
+
+class PlanBuilder(Primitives):
+    """Collects directives for one node's own loops."""
+
+    def __init__(self) -> None:
+        self.plan = Plan()
+
+    def _give(self, name: str, root: str, **arguments: Any) -> None:
+        self.plan = self.plan.then(Directive(name, arguments))
+
+
+def _name(value: Any, primitive: str) -> str:
+    if not isinstance(value, str) or not value.isprintable() or value in ("", DEFAULT_ROOT) or "/" in value:
+        raise ScheduleError(f"{primitive}: a loop's name is a printable string without '/', got {brief(value)}")
+    return value
+
+
+def _names(values: Any, primitive: str) -> list[str]:
+    if isinstance(values, str | Mapping) or not isinstance(values, Iterable):
+        raise ScheduleError(f"{primitive}: expected a list of names, got {brief(values)}")
+    names = [_name(value, primitive) for value in values]
+    if repeated := [name for name, count in Counter(names).items() if count > 1]:
+        raise ScheduleError(f"{primitive}: {repeated[0]!r} is repeated in {brief(names)}")
+    return names
+
+
+def _numbers(values: Any, primitive: str, meaning: str, low: int) -> dict[str, int]:
+    if not isinstance(values, Mapping):
+        raise ScheduleError(f"{primitive}: expected {{name: {meaning}}}, got {brief(values)}")
+    return {
+        _name(name, primitive): whole_number(value, f"{primitive}: the {meaning} of {name!r}", low, _LARGEST, ScheduleError)
+        for name, value in values.items()
+    }
+
+
+def _input(value: Any, primitive: str) -> int:
+    return whole_number(value, f"{primitive}: input_idx", 0, 1 << 16, ScheduleError)
+
+
+def _memory(value: Any, primitive: str) -> str | None:
+    if value is not None and value not in ("local", "global"):
+        raise ScheduleError(f"{primitive}: unknown mtype {brief(value)}; on a CPU it is None, 'local' or 'global'")
+    return value  # type: ignore[no-any-return]

@@ -1,0 +1,94 @@
+"""Lowers a whole graph: its kernels in order, with everything that depends only on constants done once."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from tilery.dtypes import Array
+from tilery.errors import ScheduleError
+from tilery.graph.fusion import fuse
+from tilery.graph.graph import Graph
+from tilery.graph.node import SOURCE, Node
+from tilery.graph.operator import make_operator
+from tilery.graph.types import buffer_for
+from tilery.ir import visit
+from tilery.ir.expressions import Buffer
+from tilery.ir.statements import Allocate, Block, Call, Function, Program, Statement
+from tilery.schedule.defaults import default_plan
+from tilery.schedule.lower import LoweredKernel, lower_kernel
+from tilery.schedule.plan import Plan
+from tilery.target import Target
+
+
+@dataclass(frozen=True)
+class LoweredGraph:
+    """`main` takes the inputs, the outputs and the `bound` buffers; `prepare`, its constants and the `derived`."""
+
+    graph: Graph
+    program: Program
+    kernels: list[LoweredKernel]
+    inputs: list[Buffer]
+    outputs: list[Buffer]
+    bound: list[Buffer]
+    constants: dict[Buffer, Array]
+    derived: list[Buffer]
+
+
+def lower_graph(graph: Graph, plans: Mapping[str, Plan], target: Target) -> LoweredGraph:
+    """`plans` is by uid; every other node gets a default schedule. The graph has only known sizes."""
+    graph = _with_outputs_of_their_own(graph)
+    tensors = {node: buffer_for(node.name, node.type) for node in graph.all_nodes}
+    inputs, outputs = ([tensors[node] for node in nodes] for nodes in (graph.inputs_nodes, graph.results))
+    constants = {tensors[node]: node.array for node in graph.all_nodes if node.array is not None}
+    fixed = dict.fromkeys(constants)
+    kernels = []
+    once: list[Call] = []
+    every_time: list[Call] = []
+    for number, kernel in enumerate(fuse(graph, tensors, {uid: plan.fusion for uid, plan in plans.items()})):
+        folds = kernel.output not in outputs and all(tensor in fixed for tensor in kernel.tensors)
+        weights = () if folds else fixed
+        plan = plans.get(kernel.node.uid) or default_plan(kernel, target, weights)
+        kernels.append(lowered := lower_kernel(kernel, plan, target, weights))
+        name = f"{kernel.node.operator.name}{number}"
+        buffers = [*kernel.tensors, *lowered.packed, kernel.output]
+        once += _call(f"{name}_pack", lowered.packing, buffers)
+        (once if folds else every_time).extend(_call(name, lowered.body, buffers))
+        fixed |= dict.fromkeys([*lowered.packed, *([kernel.output] if folds else [])])
+    needed = visit.mentions(tuple(every_time))
+    bound = [buffer for buffer in fixed if buffer in needed]
+    derived = [buffer for buffer in bound if buffer not in constants]
+    main = _sequence("main", [*inputs, *outputs, *bound], every_time)
+    prepare = _sequence("prepare", [*constants, *derived], once) if derived else None
+    return LoweredGraph(graph, Program(main, prepare), kernels, inputs, outputs, bound, constants, derived)
+
+
+def default_plans(graph: Graph, target: Target) -> dict[str, Plan]:
+    """By uid, for the node that each kernel's loops belong to."""
+    if not graph.is_static:
+        raise ScheduleError("default schedules depend on sizes and dtypes, and this graph leaves some open")
+    plans = {kernel.kernel.node.uid: kernel.plan for kernel in lower_graph(graph, {}, target).kernels}
+    return {uid: plan for uid, plan in plans.items() if uid in graph.nodes}
+
+
+def _with_outputs_of_their_own(graph: Graph) -> Graph:
+    """With a copy for each output that is an input, a constant or another output."""
+    results: list[Node] = []
+    for node in graph.results:
+        shared = node.operator is SOURCE or node in results
+        results.append(Node(make_operator("reshape", {"shape": node.type.shape}), [node], node.name) if shared else node)
+    return graph if results == graph.results else Graph(graph.name, graph.inputs_nodes, results)
+
+
+def _call(name: str, body: Block, buffers: Sequence[Buffer]) -> list[Call]:
+    touched = visit.mentions(body)
+    parameters = tuple(buffer for buffer in buffers if buffer in touched)
+    return [Call(Function(name, parameters, body), parameters)] if body else []
+
+
+def _sequence(name: str, parameters: Sequence[Buffer], calls: Sequence[Call]) -> Function:
+    """A function that makes the calls, allocating each intermediate just before its first use."""
+    known = set(parameters)
+    body: list[Statement] = []
+    for call in calls:
+        body += [*(Allocate(buffer) for buffer in call.arguments if buffer not in known), call]
+        known.update(call.arguments)
+    return Function(name, tuple(parameters), tuple(body))

@@ -1,0 +1,243 @@
+"""The Scheduler that users give directives to, and the Schedule that results."""
+
+from __future__ import annotations
+
+import inspect
+import json
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from types import MappingProxyType
+from typing import Any, Protocol
+
+from tilery import config
+from tilery.documents import fields, listed
+from tilery.errors import ScheduleError, brief, choices
+from tilery.graph.graph import Graph
+from tilery.graph.node import Node
+from tilery.graph.types import Dimension, dimension_of
+from tilery.schedule.draft import Draft, own_compute
+from tilery.schedule.nest import resolve
+from tilery.schedule.plan import DEFAULT_ROOT, Directive, Plan
+from tilery.schedule.primitives import PRIMITIVES, Primitives
+from tilery.schedule.printer import nest_text
+from tilery.schedule.program import lower_graph
+from tilery.target import target_for
+
+FORMAT_VERSION = 1
+
+
+class HasGraph(Protocol):
+    """What a scheduler needs of its back end."""
+
+    @property
+    def graph(self) -> Graph: ...
+
+
+class Scheduler(Primitives):
+    """Collects directives. Each takes effect or raises ScheduleError, here or in `schedule()`."""
+
+    def __init__(self, backend: HasGraph, nodes: Sequence[str] | None = None, default_node: str | None = None) -> None:
+        self._backend = backend
+        self._nodes = list(backend.graph.nodes.values())
+        self._plans: dict[Node, Plan] = {}
+        if nodes is not None:
+            self._nodes = [self._node_named(name) for name in listed(nodes, "nodes", error=ScheduleError)]
+            self._plans = dict.fromkeys(self._nodes, Plan())
+        self._default = self._node_named(default_node) if default_node is not None else max(self._nodes, key=lambda node: node.serial, default=None)
+        if self._default is not None:
+            self._plans[self._default] = Plan()
+
+    @property
+    def backend(self) -> Any:
+        return self._backend
+
+    def schedule(self) -> Schedule:
+        """The schedule so far. Later directives do not change it."""
+        schedule = Schedule(self, {node.uid: plan for node, plan in self._plans.items()})
+        schedule.check()
+        return schedule
+
+    def starting_from(self, plans: Mapping[str, Plan]) -> Scheduler:
+        """Takes over plans, such as a schedule's `plans`, so that more directives can follow."""
+        for uid, plan in plans.items():
+            node = self._node_named(uid)
+            self._draft(node, plan)
+            self._plans[node] = plan
+        return self
+
+    def dims(self, root: str = DEFAULT_ROOT) -> dict[str, Dimension]:
+        """The names and sizes of a node's dimensions, as they are now."""
+        node, _ = self._locate(root)
+        draft = self._draft(node, self._plans.get(node, Plan()))
+        outermost = draft.root.declared[: len(draft.compute.axes)]
+        return {strip.name: dimension_of(strip.axis.extent) for strip in outermost}
+
+    @contextmanager
+    def all_or_nothing(self) -> Iterator[None]:
+        """Takes back the block's directives if it raises."""
+        before = dict(self._plans)
+        try:
+            yield
+        except BaseException:
+            self._plans = before
+            raise
+
+    def _give(self, name: str, root: str, **arguments: Any) -> None:
+        node, path = self._locate(root)
+        plan = self._plans.get(node, Plan()).then(Directive(name, arguments, path))
+        self._draft(node, plan)
+        self._plans[node] = plan
+
+    def _draft(self, node: Node, plan: Plan) -> Draft:
+        if node.inputs_types is None:
+            raise ScheduleError(
+                f"{node.name!r} has no dimensions yet: give the graph's inputs types, or call its forward_types"
+            )
+        return Draft(node, own_compute(node), plan)
+
+    def _node_named(self, name: str) -> Node:
+        found = [node for node in self._nodes if name in (node.name, node.uid)]
+        if len(found) > 1:
+            raise ScheduleError(f"{len(found)} nodes are named {name!r}; choose by uid from {choices(node.uid for node in found)}")
+        if not found:
+            raise ScheduleError(f"unknown node {brief(name)}; the nodes are {brief([node.name for node in self._nodes], 400)}")
+        return found[0]
+
+    def _roots(self, node: Node) -> list[tuple[str, ...]]:
+        paths: list[tuple[str, ...]] = [()]
+        for split in self._plans.get(node, Plan()).named("split"):
+            paths += [(*split.path, name) for name in split["segments"]]
+        return paths
+
+    def _locate(self, root: str) -> tuple[Node, tuple[str, ...]]:
+        """From ".", "./segment", "node", "node/segment", or the end of a path that names one segment."""
+        if self._default is None or not isinstance(root, str):
+            raise ScheduleError(f"unknown root {brief(root)}; it names a node, of {len(self._nodes)} here, or a segment")
+        starts = [(DEFAULT_ROOT, self._default), (self._default.name, self._default)]
+        others = [(name, node) for node in self._nodes for name in (node.name, node.uid)]
+        for candidates in (starts, others):
+            found = {
+                (node, path): None
+                for name, node in candidates
+                if root.startswith(name)
+                for path in self._roots(node)
+                if root == "/".join([name, *path])
+            }
+            if len(found) == 1:
+                return next(iter(found))
+            if found:
+                raise ScheduleError(f"several nodes are named as in {root!r}; use one of the uids {choices(node.uid for node, _ in found)}")
+        ends = [(node, path) for node in self._plans for path in self._roots(node) if "/".join(["", *path]).endswith(f"/{root}")]
+        if len(ends) == 1:
+            return ends[0]
+        legal = ["/".join([DEFAULT_ROOT if node is self._default else node.name, *path]) for node in self._nodes for path in self._roots(node)]
+        raise ScheduleError(f"{'ambiguous' if ends else 'unknown'} root {brief(root)}; the roots are {brief(legal, 400)}")
+
+
+class Schedule:
+    """Plans for some of a graph's nodes; the others get default schedules. It prints as a loop nest."""
+
+    def __init__(self, scheduler: Scheduler, plans: Mapping[str, Plan]) -> None:
+        self._scheduler = scheduler
+        self.plans = MappingProxyType(dict(plans))
+        """By the uid of the node."""
+
+    @property
+    def scheduler(self) -> Scheduler:
+        return self._scheduler
+
+    @property
+    def graph(self) -> Graph:
+        graph: Graph = self._scheduler.backend.graph
+        return graph
+
+    def check(self) -> None:
+        """Raises for what only the whole schedule shows. With symbolic sizes, the rest waits for the first call."""
+        if self.graph.is_static and self.plans:
+            lower_graph(self.graph, self.plans, target_for())
+        else:
+            str(self)
+
+    def __str__(self) -> str:
+        nests = []
+        for node, plan in self._planned():
+            if node.inputs_types is not None:
+                compute = own_compute(node)
+                nest = resolve(Draft(node, compute, plan).root, target_for().lanes(compute.value.dtype))
+                nests.append(nest_text(node, nest))
+        return "\n".join(nests) or "default schedules"
+
+    def _planned(self) -> list[tuple[Node, Plan]]:
+        return [(node, self.plans[uid]) for uid, node in self.graph.nodes.items() if uid in self.plans]
+
+    def source(self) -> str:
+        """Python that gives the same schedule to a scheduler made from `backend`."""
+        names = [node.name for node in self.graph.nodes.values()]
+        labels = {
+            node: repr(node.name) if node.name != node.uid and names.count(node.name) == 1 else f"list(backend.graph.nodes)[{list(self.graph.nodes).index(node.uid)}]"
+            for node, _ in self._planned()
+        }
+        lines = [f"nodes = [{', '.join(labels.values())}]", "s = backend.get_scheduler(nodes)"]
+        for place, (_, plan) in enumerate(self._planned()):
+            node = None if place == len(labels) - 1 else f"nodes[{place}]"
+            lines += [f"s.{directive.source(node)}" for directive in plan.directives]
+        return "\n".join(lines)
+
+    def to_json(self) -> str:
+        positions = {uid: position for position, uid in enumerate(self.graph.nodes)}
+        plans = [
+            {
+                "node": positions[node.uid],
+                "operator": node.operator.name,
+                "directives": [
+                    {"name": directive.name, **directive.arguments, "root": "/".join([DEFAULT_ROOT, *directive.path])}
+                    for directive in plan.directives
+                ],
+            }
+            for node, plan in self._planned()
+        ]
+        return json.dumps({"version": FORMAT_VERSION, "plans": plans}, indent=1)
+
+    @staticmethod
+    def from_json(text: str | bytes, backend: HasGraph) -> Schedule:
+        """The schedule that `to_json` saved, for the same graph or one with the same operators in the same order."""
+        try:
+            document = json.loads(text.removeprefix("\ufeff") if isinstance(text, str) else text)
+        except (ValueError, TypeError, RecursionError) as problem:
+            raise ScheduleError(f"a schedule must be JSON: {problem}") from None
+        if isinstance(document, dict) and document.get("version") != FORMAT_VERSION:
+            raise ScheduleError(f"the schedule has format version {brief(document.get('version'))}; this Tilery reads {FORMAT_VERSION}")
+        entries = listed(fields(document, "a schedule", ["version", "plans"], error=ScheduleError)["plans"], "plans", error=ScheduleError)
+        nodes = [_node_of(entry, backend.graph) for entry in entries]
+        scheduler = Scheduler(backend, [node.uid for node in nodes])
+        for node, entry in zip(nodes, entries, strict=True):
+            for directive in listed(entry["directives"], "directives", error=ScheduleError):
+                _replay(scheduler, node, directive)
+        return scheduler.schedule()
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Schedule) and self.to_json() == other.to_json()
+
+    def __hash__(self) -> int:
+        return hash(self.to_json())
+
+
+def _node_of(entry: Any, graph: Graph) -> Node:
+    fields(entry, "a plan", ["node", "operator", "directives"], error=ScheduleError)
+    nodes = list(graph.nodes.values())
+    node = nodes[config.whole_number(entry["node"], "a plan's node", 0, len(nodes) - 1, ScheduleError)]
+    if node.operator.name != entry["operator"]:
+        raise ScheduleError(f"the plan for node {entry['node']} is for {brief(entry['operator'])}, but that node is {node.operator.name!r}")
+    return node
+
+
+def _replay(scheduler: Scheduler, node: Node, directive: Any) -> None:
+    name = directive.get("name") if isinstance(directive, dict) else None
+    if name not in PRIMITIVES:
+        raise ScheduleError(f"{brief(directive)} is not one of the directives {choices(PRIMITIVES)}")
+    primitive = getattr(scheduler, name)
+    parameters = inspect.signature(primitive).parameters
+    required = [key for key, parameter in parameters.items() if parameter.default is parameter.empty]
+    arguments = dict(fields(directive, name, ["name", *required], list(parameters), error=ScheduleError))
+    del arguments["name"]
+    primitive(**arguments | {"root": node.uid + str(arguments.get("root", DEFAULT_ROOT)).removeprefix(DEFAULT_ROOT)})

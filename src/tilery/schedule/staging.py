@@ -1,0 +1,150 @@
+"""Stages what a loop reads of an input in a buffer. Packing and fusing a producer are both this.
+
+The buffer is laid out in the order of the loops that read it. Where an index adds several loops, as a
+convolution's h + r does, that would repeat elements, so the buffer is then a window on the input instead.
+"""
+
+import itertools
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from tilery.compute import access
+from tilery.compute.definition import Axis, Compute, guarded
+from tilery.dtypes import INDEX
+from tilery.graph.kernel import Kernel
+from tilery.ir import build, linear, visit
+from tilery.ir.expressions import TRUE, Buffer, Expr, Load, Op, static
+from tilery.ir.statements import Block
+from tilery.schedule.accumulate import Lowering, copying
+from tilery.schedule.cursor import Budget, Cursor, Staged
+from tilery.schedule.layout import Layout, loops_over
+from tilery.schedule.nest import Loop, Nest
+from tilery.schedule.plan import Directive
+from tilery.schedule.tails import Span, Spans
+
+_WORTH_THREADS = 8192
+"""Elements from which a copy outside the parallel loops is shared among the threads too."""
+
+
+@dataclass(frozen=True)
+class Stager:
+    kernel: Kernel
+    budget: Budget
+    lanes: int
+
+    def reads(self, operand: int) -> list[Expr]:
+        """What is staged for an input: each load of it, already widened if nothing uses it narrow."""
+        nodes = visit.subexpressions(self.kernel.compute.value, self.kernel.compute.epilogue)
+        reads: list[Expr] = []
+        for load in self.kernel.accesses(operand):
+            first, *others = [node for node in nodes if load in node.operands] or [load]
+            widens = isinstance(first, Op) and first.name == "cast" and first.dtype.size > load.dtype.size
+            reads.append(first if widens and not others and first.dtype is not INDEX else load)
+        return reads
+
+    def stage(self, read: Expr, directive: Directive, nest: Nest, cursor: Cursor) -> tuple[Block, Staged]:
+        """The code that fills a buffer for `nest`, and how to read it there."""
+        load = read if isinstance(read, Load) else visit.loads(read)[-1]
+        moving = [axis for axis, span in cursor.spans.items() if axis in load.reads and max(span.sizes) > 1]
+        outer = cursor.staged.get(read)
+        slides = any(len(index.reads.intersection(moving)) > 1 for index in load.indices)
+        if slides and len(visit.loads(load)) == 1 and (outer is None or outer.by_indices is not None):
+            return self._window(read, load, directive, nest, cursor)
+        axes = [axis for axis in cursor.spans if axis in load.reads]
+        loops = loops_over(axes, nest, cursor.spans)
+        layout = self._layout(read, load, directive, loops, cursor.spans)
+        content = Compute.of(axes, read) if outer else self._content(axes, read, load, load.indices, load.mask)
+        return self._fill(layout, content, loops, nest, cursor), Staged(layout.buffer, layout.load)
+
+    def _window(self, read: Expr, load: Load, directive: Directive, nest: Nest, cursor: Cursor) -> tuple[Block, Staged]:
+        windows = [_reach(index, cursor.spans) for index in load.indices]
+        axes = [Axis(f"{load.buffer.name}{place}", max(span.sizes)) for place, span in enumerate(windows)]
+        spans = {axis: replace(span, trail=(build.index(0),)) for axis, span in zip(axes, windows, strict=True)}
+        loops = [Loop(axis.name, axis, static(axis.extent)) for axis in axes]
+        layout = self._layout(read, load, directive, loops, spans)
+
+        def by_indices(indices: Sequence[Expr]) -> Expr:
+            pairs = zip(indices, windows, strict=True)
+            return layout.buffer[tuple(index - span.origin for index, span in pairs if max(span.sizes) > 1)]
+
+        indices = tuple(span.origin + axis for axis, span in zip(axes, windows, strict=True))
+        if (outer := cursor.staged.get(read)) and outer.by_indices:
+            content = Compute.of(axes, outer.by_indices(indices))
+        else:  # a masked load is masked exactly where it leaves its tensor
+            mask = build.all_of(
+                build.within([index], [size])
+                for index, own, size in zip(indices, load.indices, load.buffer.shape, strict=True)
+                if own.low < 0 or own.high >= static(size)
+            )
+            content = self._content(axes, read, load, indices, mask)
+        fill = self._fill(layout, content, loops, nest, Cursor(spans, unrolled=cursor.unrolled))
+        return fill, Staged(layout.buffer, lambda here: by_indices(list(map(Cursor(here).at, load.indices))), by_indices)
+
+    def _layout(self, read: Expr, load: Load, directive: Directive, loops: Sequence[Loop], spans: Spans) -> Layout:
+        name = f"{load.buffer.name}_{'packed' if directive.name == 'pack_at' else 'slice'}"
+        space = "global" if directive.arguments.get("mtype") == "global" else "local"
+        return Layout.of(name, read.dtype, space, loops, spans, spread=directive.arguments.get("pad", False))
+
+    def _content(self, axes: list[Axis], read: Expr, load: Load, indices: Sequence[Expr], mask: Expr) -> Compute:
+        """The input's elements at `indices`, straight from its source."""
+        source = self.kernel.sources[self.kernel.operands.index(load.buffer)]
+        if source.reducer is None:
+            return Compute.of(axes, build.cast(build.load(load.buffer, indices, mask), read.dtype))
+        placed = source.rewritten(source.placed_at(indices))
+        value = placed.value if mask is TRUE else visit.masked(placed.value, mask)
+        epilogue = build.cast(guarded(placed.epilogue, mask), read.dtype)
+        return replace(placed, axes=(*axes, *source.reduction_axes), value=value, epilogue=epilogue)
+
+    def _fill(self, layout: Layout, content: Compute, loops: Sequence[Loop], nest: Nest, cursor: Cursor) -> Block:
+        reduced = [axis for axis in content.axes if axis not in cursor.spans]
+        if any(axis.extent == 0 for axis in reduced):
+            content, reduced = content.of_nothing([axis for axis in content.axes if axis not in reduced]), []
+        order = _copy_order(copying(loops, self.lanes), self.kernel.resolve(content.value), reduced)
+        if any(loop.kind == "parallel" for loop in nest.all_loops()) and layout.buffer.size >= _WORTH_THREADS:
+            first = next(place for place, loop in enumerate(order) if loop.trips > 1)
+            if order[first].kind == "serial" and order[first].axis not in reduced:
+                order[first] = replace(order[first], kind="parallel")
+
+        def place(at: Cursor) -> tuple[Buffer, tuple[Expr, ...]]:
+            return layout.buffer, layout.indices(at.spans)
+
+        spans = {**cursor.spans, **{axis: Span.whole(static(axis.extent)) for axis in reduced}}
+        lowering = Lowering(content, reduced, place, place, self.kernel.resolve, self.budget, self.lanes)
+        return lowering.nest(Nest(tuple(order)), replace(cursor, spans=spans, write_buffer=None))
+
+
+def _reach(index: Expr, spans: Spans) -> Span:
+    """The values that an index takes while its axes run over their spans."""
+    terms, constant = linear.terms_of(index)
+    origin, extent, sizes = build.index(constant), build.index(1), {1}
+    for term, factor in terms:
+        if isinstance(term, Axis):
+            span = spans[term]
+        elif all(max(spans[axis].sizes) == 1 for axis in term.reads if isinstance(axis, Axis)):
+            span = Span.of((Cursor(spans).at(term),), build.index(1), [1])
+        else:
+            span = replace(Span.whole(term.high - term.low + 1), trail=(build.index(term.low),))
+        origin += factor * (span.origin if factor > 0 else span.origin + span.extent - 1)
+        extent += abs(factor) * (span.extent - 1)
+        sizes = {size + abs(factor) * (more - 1) for size, more in itertools.product(sizes, span.sizes)}
+    return Span.of((origin,), extent, sizes)
+
+
+def _copy_order(loops: list[Loop], value: Expr, reduced: Sequence[Axis]) -> list[Loop]:
+    """Reads the source in its own order while writing whole vectors, transposing square blocks if need be."""
+    reductions = [Loop(axis.name, axis, static(axis.extent)) for axis in reduced]
+    steps = {loop.axis: max((abs(step or 0) for step in access.strides(value, loop.axis)), default=0) for loop in loops}
+    vector = next((loop for loop in loops if loop.kind == "vector"), None)
+    if vector is None:
+        return loops + reductions
+    outer = [loop for loop in loops if loop is not vector]
+    outer.sort(key=lambda loop: -steps[loop.axis] * loop.step)
+    across = next((loop for loop in outer if steps[loop.axis] == 1 == loop.step and loop.trips >= vector.width), None)
+    if not reductions and (across is None or steps[vector.axis] == 1):
+        return [*outer, vector]
+    span = vector.width * (4 if reductions else 1)
+    chunks, part = Loop(vector.name, vector.axis, vector.extent, span), replace(vector, extent=min(span, vector.extent))
+    if across is None or reductions:
+        return [*outer, chunks, *reductions, part]
+    outer.remove(across)
+    return [*outer, chunks, replace(across, kind="unrolled", width=vector.width), part]
