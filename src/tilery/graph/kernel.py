@@ -6,9 +6,11 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 
 from tilery.compute.definition import Compute, inlining
+from tilery.dtypes import INDEX
 from tilery.graph.node import Node
 from tilery.ir import build, visit
 from tilery.ir.expressions import Buffer, Expr, Load
+from tilery.target import Target
 
 
 @dataclass(frozen=True, eq=False)
@@ -47,6 +49,12 @@ class Kernel:
     @property
     def inlined_inputs(self) -> list[int]:
         return [place for place, source in enumerate(self.node.sources) if source in self.producers]
+
+    def lanes(self, target: Target) -> int:
+        """As many as fill a vector with the widest values that the innermost loop handles."""
+        compute = self.resolved
+        values = visit.subexpressions(compute.value if compute.reducer else compute.finished(compute.value))
+        return min((target.lanes(node.dtype) for node in values if node.dtype is not INDEX), default=1)
 
     def accesses(self, operand: int) -> list[Load]:
         loads = visit.loads(self.compute.value, self.compute.epilogue)

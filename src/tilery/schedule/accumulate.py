@@ -150,7 +150,8 @@ class Lowering:
             return tuple(Store(rows, (*results.indices(at.spans), part), identity) for part in parts)
 
         def update(at: Cursor) -> Block:
-            indices = (*results.indices(at.spans), at.counters[vector.name] % (vectors * vector.width))
+            lane = next(counter for loop, counter in at.path if loop is vector)
+            indices = (*results.indices(at.spans), lane % (vectors * vector.width))
             return (Store(rows, indices, self._reducer.combine(rows[indices], self._term(at))),)
 
         def total(at: Cursor) -> Expr:

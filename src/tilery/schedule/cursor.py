@@ -9,6 +9,7 @@ from tilery.errors import ScheduleError
 from tilery.ir import visit
 from tilery.ir.expressions import Buffer, Expr
 from tilery.schedule.layout import Layout
+from tilery.schedule.nest import Loop, Nest
 from tilery.schedule.tails import Spans
 
 MAX_OPERATIONS = 100_000
@@ -30,7 +31,10 @@ class Cursor:
     """A point in the nest, with everything that the loops outside it have set up."""
 
     spans: Spans
-    counters: Mapping[str, Expr] = field(default_factory=dict)
+    path: tuple[tuple[Loop, Expr], ...] = ()
+    """The loops outside, with their counters."""
+    bodies: Mapping[str, tuple[Nest, "Cursor"]] = field(default_factory=dict)
+    """By a loop's name: the nest inside it, and the point where that begins."""
     staged: Mapping[Expr, Staged] = field(default_factory=dict)
     """The buffers that reads of the inputs now come from."""
     write_buffer: Layout | None = None

@@ -42,7 +42,7 @@ def _entered(cursor: Cursor, current: Loop, span: Span, counter: Expr, copies: i
     return replace(
         cursor,
         spans={**cursor.spans, current.axis: span},
-        counters={**cursor.counters, current.name: counter},
+        path=(*cursor.path, (current, counter)),
         unrolled=(*cursor.unrolled, (current.name, copies)) if copies > 1 else cursor.unrolled,
     )
 

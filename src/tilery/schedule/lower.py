@@ -3,7 +3,6 @@
 from collections.abc import Collection
 from dataclasses import dataclass, replace
 
-from tilery.dtypes import BOOL, INDEX
 from tilery.errors import ScheduleError
 from tilery.graph.kernel import Kernel
 from tilery.ir import visit
@@ -33,17 +32,10 @@ class LoweredKernel:
     packed: tuple[Buffer, ...] = ()
 
 
-def vector_lanes(kernel: Kernel, target: Target) -> int:
-    """As many as fill a vector with the widest values that the kernel's innermost loop handles."""
-    compute = kernel.resolved
-    values = visit.subexpressions(compute.value if compute.reducer else compute.finished(compute.value))
-    return min((target.lanes(node.dtype) for node in values if node.dtype is not INDEX), default=target.lanes(BOOL))
-
-
 def lower_kernel(kernel: Kernel, plan: Plan, target: Target, constants: Collection[Buffer]) -> LoweredKernel:
     draft = Draft(kernel.node, kernel.compute, plan)
     kernel = replace(kernel, compute=draft.compute)
-    lanes = vector_lanes(kernel, target)
+    lanes = kernel.lanes(target)
     nest = resolve(draft.root, lanes)
     if kernel.output.size == 0:
         return LoweredKernel(kernel, plan, nest, ())
@@ -104,21 +96,15 @@ class _KernelLowering:
         return (Allocate(spare), *body) if spare in touched else body
 
     def _around(self, loop: Loop, rest: Nest, cursor: Cursor, body: Body) -> Block:
-        outside = cursor
-        staging: Block = ()
+        cursor = replace(cursor, bodies={**cursor.bodies, loop.name: (rest, cursor)})
+        block: Block = ()
+        for action in (action for action in loop.actions if action.name == "prefetch_at"):
+            operand, output = action["input_idx"], self._kernel.output[self._kernel.compute.output_indices]
+            reads = [output] if operand is None else self._stager.reads(operand)
+            block += prefetches(action, reads, self._kernel, cursor)
         for action in (action for name in _STAGING for action in loop.actions if action.name == name):
             for read in self._stager.reads(action["input_idx"]):
                 fill, staged = self._stager.stage(read, action, rest, cursor)
-                staging += (Allocate(staged.buffer), *fill)
+                block += (Allocate(staged.buffer), *fill)
                 cursor = replace(cursor, staged={**cursor.staged, read: staged})
-        inside = staging + body(cursor)
-        hints = [self._prefetch(action, inside, outside) for action in loop.actions if action.name == "prefetch_at"]
-        return sum(hints, ()) + inside
-
-    def _prefetch(self, action: Directive, body: Block, cursor: Cursor) -> Block:
-        buffers = [self._kernel.output]
-        if (operand := action["input_idx"]) is not None:
-            staged = [cursor.staged[read].buffer for read in self._stager.reads(operand) if read in cursor.staged]
-            buffers = staged or self._kernel.sources[operand].buffers
-        counter = cursor.counters[action["along"] or action["axis"]]
-        return prefetches(body, buffers, counter, action["distance"], action["cache_level"])
+        return block + body(cursor)

@@ -1,60 +1,69 @@
-"""Derives prefetches from a loop body, by keeping only the loops that its accesses to a buffer move with."""
+"""Prefetches what a later iteration of one loop will touch, a share in each iteration of a loop inside it.
+
+A burst of prefetches stalls the core as the misses would have; spread out, they hide behind arithmetic.
+"""
 
 import math
-from collections.abc import Collection
+from collections.abc import Sequence
+from dataclasses import replace
 
+from tilery.compute.access import offset_of
+from tilery.graph.kernel import Kernel
 from tilery.ir import build, linear, visit
-from tilery.ir.expressions import Buffer, Const, Expr, Load, Var
-from tilery.ir.statements import Assign, Block, For, If, Prefetch, Statement, Store, loop
+from tilery.ir.expressions import Expr, Load, Var
+from tilery.ir.statements import Block, Prefetch, branch, loop
+from tilery.schedule.cursor import Cursor
+from tilery.schedule.layout import loops_over
+from tilery.schedule.nest import Nest
+from tilery.schedule.plan import Directive
 from tilery.target import CACHE_LINE
 
 _MAX_UNROLLED = 32
 
 
-def prefetches(body: Block, buffers: Collection[Buffer], counter: Expr, distance: int, cache_level: int) -> Block:
-    """One prefetch for each cache line of `buffers` that `body` would touch with `counter` further on."""
-    if distance and not isinstance(counter, Var):
+def prefetches(action: Directive, reads: Sequence[Expr], kernel: Kernel, cursor: Cursor) -> Block:
+    """`reads` are in terms of the axes. Those of data-dependent places are left alone."""
+    names = [entered.name for entered, _ in cursor.path]
+    along = names.index(action["along"] or action["axis"])
+    counter = cursor.path[along][1]
+    if action["distance"] and not isinstance(counter, Var):
         return ()  # the loop has no next iteration
-    ahead = visit.substitution({counter: counter + distance} if isinstance(counter, Var) else {})
-
-    def of_block(block: Block) -> Block:
-        # The first statement that has any stands for the rest, which are tails or touch the same lines.
-        return next((found for statement in block if (found := of_statement(statement))), ())
-
-    def of_statement(statement: Statement) -> Block:
-        if isinstance(statement, For):
-            return _over_lines(statement, of_block(statement.body))
-        if isinstance(statement, If):
-            return of_block(statement.then) or of_block(statement.otherwise)
-        if not isinstance(statement, Store):
-            return ()
-        accesses: list[Load | Store] = [statement, *visit.loads(statement.value)]
-        return tuple(
-            Prefetch(each.buffer, tuple(map(ahead, each.indices)), cache_level)
-            for each in accesses
-            if each.buffer in buffers and not visit.loads(*each.indices)
-        )
-
-    # Counters that a collapsed parallel loop assigns are not in scope out here; their first value is.
-    inner = [statement.variable for statement in visit.statements(body) if isinstance(statement, Assign)]
-    return visit.rewrite_expressions(of_block(body), visit.substitution(dict.fromkeys(inner, build.index(0))))
+    # Collapsed parallel loops have one body, which begins inside the last of them.
+    rest, start = next(cursor.bodies[name] for name in names[along:] if name in cursor.bodies)
+    between = cursor.path[len(start.path) :]
+    trips = [entered.trips for entered, _ in between]
+    turn = build.ravel([position for _, position in between], trips)
+    ahead = visit.substitution({counter: counter + action["distance"]} if isinstance(counter, Var) else {})
+    block: Block = ()
+    for read in reads:
+        innermost, counters = _at_any_iteration(read, rest, start)
+        for load in visit.loads(ahead(kernel.resolve(innermost.at(read)))):
+            if load.buffer not in kernel.operands and not visit.loads(*load.indices):
+                block += _share(load, counters, turn, math.prod(trips), action["cache_level"])
+    return block
 
 
-def _over_lines(original: For, inside: Block) -> Block:
-    if original.counter not in visit.mentions(inside):
-        return inside
-    strides = [
-        abs(factor) * statement.buffer.dtype.size
-        for statement in visit.statements(inside)
-        if isinstance(statement, Prefetch)
-        for term, factor in linear.terms_of(build.ravel(statement.indices, statement.buffer.shape))[0]
-        if term is original.counter
-    ]
-    step = max(1, CACHE_LINE // max(strides, default=CACHE_LINE))
-    count = build.ceildiv(original.count, step)
-    line = build.counter(original.counter.name, count)
-    body = visit.rewrite_expressions(inside, visit.substitution({original.counter: line * step}))
-    lines = math.prod([count.high, *(each.count.high for each in visit.statements(body) if isinstance(each, For))])
-    if isinstance(count, Const) and lines <= _MAX_UNROLLED:
-        return loop(line, count, body, "unrolled", count.high)
-    return loop(line, count, body)
+def _at_any_iteration(read: Expr, nest: Nest, cursor: Cursor) -> tuple[Cursor, list[Var]]:
+    """The innermost point of the loops that `read` moves with, and a new counter for each."""
+    spans, counters = dict(cursor.spans), []
+    for each in loops_over([axis for axis in spans if axis in read.reads], nest, spans):
+        counters.append(build.counter(each.name, each.trips))
+        spans[each.axis] = spans[each.axis].tile(each.step, counters[-1])
+    return replace(cursor, spans=spans), counters
+
+
+def _share(load: Load, counters: list[Var], turn: Expr, turns: int, cache_level: int) -> Block:
+    """Numbers the cache lines that `load` covers in the order of memory, and takes those of one turn."""
+    factors = dict(linear.terms_of(offset_of(load))[0])
+    strides = {counter: abs(factors.get(counter, CACHE_LINE)) * load.dtype.size for counter in counters}
+    order = sorted(counters, key=lambda counter: -strides[counter])
+    steps = [max(1, CACHE_LINE // strides[counter]) if counter in load.reads else counter.high + 1 for counter in order]
+    counts = [counter.high // step + 1 for counter, step in zip(order, steps, strict=True)]
+    share = -(-math.prod(counts) // turns)
+    rounds = -(-math.prod(counts) // share)
+    line = build.counter("line", share)
+    digits = build.unravel(turn * share + line, counts)
+    place = visit.substitution({counter: digit * step for counter, digit, step in zip(order, digits, steps, strict=True)})
+    hint = (Prefetch(load.buffer, tuple(map(place, load.indices)), cache_level),)
+    lines = loop(line, build.index(share), hint, "unrolled", share if share <= _MAX_UNROLLED else 4)
+    return branch(turn < rounds, lines)

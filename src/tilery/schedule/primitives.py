@@ -97,9 +97,9 @@ class Primitives(ABC):
         cache_level: int = 1,
         root: str = DEFAULT_ROOT,
     ) -> None:
-        """Prefetches, in each iteration of that loop, what it would touch `distance` iterations later.
+        """Prefetches what that loop will touch `distance` iterations later. An `input_idx` of None is the output.
 
-        The distance is counted along this loop, or along an outer one. An `input_idx` of None is the output.
+        With `along`, it is what that outer loop will touch, and each iteration of `axis` takes a share.
         """
         name = "prefetch_at"
         self._give(

@@ -116,12 +116,14 @@ class Stager:
 def _reach(index: Expr, spans: Spans) -> Span:
     """The values that an index takes while its axes run over their spans."""
     terms, constant = linear.terms_of(index)
+    offsets = {axis: build.counter(axis.name, span.extent) for axis, span in spans.items() if max(span.sizes) > 1}
+    anywhere = visit.substitution({axis: span.origin + offsets.get(axis, 0) for axis, span in spans.items()})
     origin, extent, sizes = build.index(constant), build.index(1), {1}
     for term, factor in terms:
         if isinstance(term, Axis):
             span = spans[term]
-        elif all(max(spans[axis].sizes) == 1 for axis in term.reads if isinstance(axis, Axis)):
-            span = Span.of((Cursor(spans).at(term),), build.index(1), [1])
+        elif (value := anywhere(term)).reads.isdisjoint(offsets.values()):
+            span = Span.of((value,), build.index(1), [1])
         else:
             span = replace(Span.whole(term.high - term.low + 1), trail=(build.index(term.low),))
         origin += factor * (span.origin if factor > 0 else span.origin + span.extent - 1)

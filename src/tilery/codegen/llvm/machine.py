@@ -28,6 +28,7 @@ def assembly(text: str, target: Target) -> str:
 def initialise() -> None:
     llvm.initialize_all_targets()
     llvm.initialize_all_asmprinters()
+    llvm.initialize_native_asmparser()
 
 
 @contextmanager

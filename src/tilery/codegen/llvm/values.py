@@ -188,6 +188,9 @@ class Values:
             return known
         base, step = (self.address(buffer, offset - constant), build.index(constant)) if constant else (self.bound[buffer], offset)
         name = self.emit(f"getelementptr {memory_type(buffer.dtype)}, ptr {base}, {self.typed(step)}")
+        return self.set_address(buffer, offset, name)
+
+    def set_address(self, buffer: Buffer, offset: Expr, name: str) -> str:
         return self._remember((buffer, offset), name, offset.reads)
 
     def _pointer(self, buffer: Buffer, offset: Expr, lanes: int) -> tuple[str, bool]:

@@ -1,0 +1,99 @@
+"""Default schedules of reductions in which no register tile reuses both operands.
+
+Dots run their vectors along the reduction: row sums, matrix times vector, a few rows times a transposed
+matrix. Columns run them along the output: column sums, pooling, depthwise convolution.
+"""
+
+import math
+
+from tilery.compute import access
+from tilery.compute.definition import Axis, Reducer
+from tilery.schedule.defaults.sketch import Sketch, ceil_div, count, even_block, size
+
+_MOST_DOT_ROWS = 24
+"""With more rows, transposing the other operand once is cheaper than adding up the lanes of every result."""
+_BLOCKED_SUM = 1 << 14
+"""A longer float sum is added up in blocks of this many terms, which keeps its rounding error small."""
+_STREAMS = 16
+"""Rows that the hardware prefetcher follows at once."""
+
+
+def dot_axis(sketch: Sketch) -> Axis | None:
+    """The reduction axis to vectorise, if that beats vectorising the output."""
+    if not sketch.parallel:
+        return max(reversed(sketch.reductions), key=lambda axis: min(size(axis), sketch.lanes))
+    last, lanes = sketch.parallel[-1], sketch.lanes
+    varying = [operand for operand in sketch.operands if operand.moves(last)]
+    rows = count([axis for axis in sketch.parallel if not any(operand.moves(axis) for operand in varying)])
+    for axis in reversed(sketch.reductions):
+        strided = [operand for operand in sketch.operands if operand.strides(axis) - {1}]
+        if size(axis) < lanes // 2 or any(operand.slides and operand.is_padded for operand in sketch.operands):
+            continue
+        if not strided and any(operand.strides(last) - {1} for operand in varying):
+            packed_once = rows > 2 and all(operand.is_constant for operand in varying)
+            if (rows <= _MOST_DOT_ROWS and not packed_once) or 2 * size(last) <= lanes:
+                return axis
+        # So few columns would leave most lanes empty, and their operand is cheap to transpose.
+        narrow = 4 * size(last) <= lanes and size(axis) >= 4 * lanes and rows >= 16
+        if narrow and all(operand in varying and not operand.slides for operand in strided):
+            return axis
+    return None
+
+
+def schedule_dots(sketch: Sketch, along: Axis) -> None:
+    lanes, registers = sketch.lanes, sketch.target.vector_registers
+    cost = access.arithmetic_cost(sketch.resolved.value)
+    shared = [axis for axis in sketch.parallel[-2:] if not all(operand.moves(axis) for operand in sketch.operands)]
+    tiles = {axis: [even_block(size(axis), 4)] for axis in shared if cost < 8}
+    if len(tiles) == 2 and registers < 32:
+        tiles[shared[1]] = [even_block(size(shared[1]), 12 // tiles[shared[0]][0] - 1)]
+    results = math.prod(tile[0] for tile in tiles.values())
+    vectors = max(1, min(4, 8 // results, size(along) // (4 * lanes)))
+    # The axis with the larger operand goes outermost: that operand is read once, and the other stays in cache.
+    axes = [*sketch.parallel[: -len(shared)], *sorted(shared, key=size, reverse=True)] if len(shared) == 2 else sketch.parallel
+    cycles = count(sketch.compute.axes) / lanes * (2 + cost) / math.sqrt(results) + 10 * count(sketch.parallel)
+    tasks = sketch.tasks(axes, tiles, cycles)
+    blocked = sketch.compute.reducer is Reducer.SUM and sketch.compute.value.dtype.is_float and count(sketch.reductions) > _BLOCKED_SUM
+    *steps, vector = sketch.loops(along, *[_BLOCKED_SUM] * blocked, vectors * lanes)
+    outer = [name for axis in axes for name in (tasks.inner[axis][:-1] if axis in tiles else tasks.inner[axis])]
+    unrolled = {tasks.inner[axis][-1]: tile[0] for axis, tile in tiles.items()}
+    others = [axis.name for axis in sketch.reductions if axis is not along]
+    sketch.arrange(tasks.parallel, [*outer, *others, *steps, *unrolled, vector])
+    for operand in sketch.operands:
+        if sketch.parallel and operand.strides(along) - {1}:
+            batches = [axis for axis in axes if operand.moves(axis) and axis is not sketch.parallel[-1]]
+            around = [*tasks.parallel, *(tasks.inner[axis][0] for axis in batches if tasks.inner[axis])] or sketch.idle
+            if around:
+                sketch.pack_at(around[-1], operand.position)
+    if blocked:
+        sketch.buffer_at(steps[0])
+    if unrolled:
+        sketch.unroll(unrolled)
+    sketch.vectorize_reduction(vector)
+
+
+def schedule_columns(sketch: Sketch) -> None:
+    lanes, (*rows, last) = sketch.lanes, sketch.parallel
+    cost = access.arithmetic_cost(sketch.resolved.value)
+    accumulators = 2 if cost > 16 else sketch.target.vector_registers // 2
+    windows = [operand for operand in sketch.operands if operand.slides]
+    vectors = even_block(ceil_div(size(last), lanes), min(accumulators, 2 if windows and rows else 8))
+    tiles = {last: [vectors * lanes]}
+    if rows and (windows or vectors < 4):
+        tiles[rows[-1]] = [even_block(size(rows[-1]), min(8, accumulators // vectors))]
+    cycles = count(sketch.compute.axes) / min(lanes, size(last)) * (1 + cost / 2)
+    tasks = sketch.tasks(sketch.parallel, tiles, cycles, working_set=sketch.input_bytes if windows else 0)
+    steps = [name for axis, names in tasks.inner.items() for name in (names[:-1] if axis in tiles else names)]
+    unrolled = {tasks.inner[axis][-1]: tiles[axis][0] for axis in rows[-1:] if axis in tiles}
+    terms = [axis.name for axis in sketch.reductions]
+    if not windows and size(last) > tiles[last][0] and size(sketch.reductions[0]) > 2 * _STREAMS and len(terms) == 1:
+        block, terms[0] = sketch.loops(sketch.reductions[0], _STREAMS)
+        steps.insert(-1, block)
+    vector = tasks.inner[last][-1]
+    sketch.arrange(tasks.parallel, [*steps, *terms, *unrolled, vector])
+    for operand in windows:
+        if operand.is_padded and (tasks.parallel or sketch.idle):
+            sketch.pack_at((tasks.parallel or sketch.idle)[-1], operand.position)
+    if unrolled:
+        sketch.unroll(unrolled)
+    sketch.vectorize([vector])

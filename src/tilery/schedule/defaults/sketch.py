@@ -1,0 +1,185 @@
+"""A default schedule in the making, with what is known of the kernel's access pattern."""
+
+import math
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass
+from itertools import pairwise
+
+from tilery import config
+from tilery.compute import access
+from tilery.compute.definition import Axis, Compute
+from tilery.dtypes import INDEX
+from tilery.graph.kernel import Kernel
+from tilery.ir import visit
+from tilery.ir.expressions import TRUE, Buffer, Expr, Load, Op, static
+from tilery.schedule.draft import Draft
+from tilery.schedule.plan import Plan
+from tilery.schedule.primitives import PlanBuilder
+from tilery.target import Target
+
+_CYCLES_WORTH_THREADS = 12_000
+"""Handing work to a spinning thread and waiting for it costs a few thousand cycles."""
+_CYCLES_PER_TASK = 4_000
+
+
+def size(axis: Axis) -> int:
+    return static(axis.extent)
+
+
+def count(axes: Sequence[Axis]) -> int:
+    return math.prod(map(size, axes))
+
+
+def ceil_div(total: int, part: int) -> int:
+    return -(-total // part)
+
+
+def even_block(total: int, limit: int, multiple: int = 1) -> int:
+    """The block size, a multiple of `multiple`, that covers `total` in the fewest equal blocks within `limit`."""
+    units = ceil_div(total, multiple)
+    return ceil_div(units, ceil_div(units, max(1, limit // multiple))) * multiple
+
+
+@dataclass(frozen=True)
+class Operand:
+    """One input, as the innermost loop reads it."""
+
+    position: int
+    value: Expr
+    is_constant: bool
+    slides: bool
+    """Whether an index adds several axes, as a convolution's does."""
+
+    def strides(self, axis: Axis) -> set[int | None]:
+        return access.strides(self.value, axis)
+
+    def moves(self, axis: Axis) -> bool:
+        return axis in self.value.reads
+
+    @property
+    def is_padded(self) -> bool:
+        return any(load.mask is not TRUE for load in visit.loads(self.value))
+
+    def is_plain(self, compute: Compute) -> bool:
+        """Whether it can be used straight from memory, with no padding or conversion."""
+        return isinstance(self.value, Load) and not self.is_padded and self.value.dtype.size >= compute.value.dtype.size
+
+
+class Sketch(PlanBuilder):
+    """Opens a plan with the kernel's fusion, and merges the dimensions that memory does not tell apart."""
+
+    def __init__(self, kernel: Kernel, target: Target, constants: Collection[Buffer]) -> None:
+        super().__init__()
+        self.target, self.lanes = target, kernel.lanes(target)
+        self._fuses_consumer = bool(kernel.consumers)
+        for position in kernel.inlined_inputs:
+            self.inline_producer(position)
+        self.compute = Draft(kernel.node, kernel.compute, self.plan).compute
+        for run in _mergeable_runs(self.compute.rewritten(kernel.resolve)):
+            self.collapse([axis.name for axis in run])
+            self.compute = self.compute.collapsed(run)
+        self.resolved = self.compute.rewritten(kernel.resolve)
+        empty = any(axis.extent == 0 for axis in self.compute.axes)
+        moving = [] if empty else [axis for axis in self.compute.axes if size(axis) > 1]
+        self.parallel = [axis for axis in moving if not axis.reduces]
+        self.reductions = [axis for axis in moving if axis.reduces]
+        self.operands = [
+            Operand(
+                position := kernel.operands.index(load.buffer),
+                kernel.resolve(load),
+                all(buffer in constants for buffer in kernel.sources[position].buffers),
+                any(len(index.reads.intersection(moving)) > 1 for index in load.indices),
+            )
+            for load in visit.loads(self.compute.value)
+        ]
+        self.element_bytes = target.vector_bytes // self.lanes
+        self.input_bytes = sum(tensor.nbytes for tensor in kernel.tensors)
+        self._names = {axis.name for axis in self.compute.axes}
+        self.idle = [axis.name for axis in self.compute.axes if axis not in moving]
+        self._order: list[str] = []
+
+    def threads_for(self, cycles: float) -> int:
+        """How many threads to divide work among. Two at least, so that a later set_num_threads has an effect."""
+        return max(1, min(max(2, config.thread_count()), int(2 * cycles / _CYCLES_WORTH_THREADS)))
+
+    def loops(self, axis: Axis, *sizes: int) -> list[str]:
+        """Tiles an axis, and returns the names of its loops from outer to inner."""
+        names = [axis.name]
+        for number in range(1, len(sizes) + 1):
+            name = f"{axis.name}{number}"
+            while name in self._names:
+                name += "_"
+            self._names.add(name)
+            names.append(name)
+        if sizes:
+            self.tile(axis.name, dict(zip(names[1:], sizes, strict=True)))
+        return names
+
+    def tasks(self, axes: Sequence[Axis], tiles: Mapping[Axis, Sequence[int]], cycles: float, working_set: int = 0) -> "Tasks":
+        """Cuts the outermost of `axes` into tasks of some thousand cycles. Each axis also gets its `tiles`.
+
+        Tasks are also small enough for their part of `working_set`, in bytes, to stay in cache.
+        """
+        wanted = 1 if self.threads_for(cycles) == 1 else min(cycles / _CYCLES_PER_TASK, 16 * self.threads_for(cycles))
+        wanted = max(wanted, 8 * working_set / self.target.l2_bytes)
+        outer: list[str] = []
+        inner: dict[Axis, list[str]] = {}
+        for axis in axes:
+            own = tiles.get(axis, ())
+            unit = own[0] if own else 1
+            if wanted < 2 or size(axis) <= unit:
+                inner[axis] = self.loops(axis, *own)
+                continue
+            block = even_block(size(axis), max(unit, int(size(axis) / wanted)), unit)
+            first, *inner[axis] = self.loops(axis, *([block] if block > 1 else []), *own)
+            outer.append(first)
+            wanted /= ceil_div(size(axis), block)
+        return Tasks(outer, inner)
+
+    def arrange(self, parallel: Sequence[str], inside: Sequence[str]) -> None:
+        """Orders the loops. Those over axes of extent 1 go outermost."""
+        self._order = [*self.idle, *parallel, *inside]
+        self.interchange(self._order)
+        if parallel:
+            self.parallelize(parallel)
+
+    def finish(self) -> Plan:
+        if self._fuses_consumer and self.idle + self._order:
+            self.fuse_consumer_at((self._order or self.idle)[0])
+        return self.plan
+
+
+@dataclass(frozen=True)
+class Tasks:
+    parallel: list[str]
+    inner: dict[Axis, list[str]]
+    """The loops of each axis inside a task: one that steps by its first tile, unless that is 1, and its tiles."""
+
+
+def _mergeable_runs(compute: Compute) -> list[list[Axis]]:
+    """Adjacent axes of one kind that every access walks through as if they were one."""
+    moving = [axis for axis in compute.axes if axis.extent != 1]
+    if any(axis.extent == 0 for axis in moving):
+        return []
+    runs: list[list[Axis]] = []
+    for outer, inner in pairwise(moving):
+        between = list(compute.axes[compute.axes.index(outer) : compute.axes.index(inner) + 1])
+        if len({axis.reduces for axis in between}) == 1 and _walks_as_one(compute, outer, inner):
+            if runs and runs[-1][-1] is outer:
+                runs[-1] += between[1:]
+            else:
+                runs.append(between)
+    return runs
+
+
+def _walks_as_one(compute: Compute, outer: Axis, inner: Axis) -> bool:
+    nodes = visit.subexpressions(compute.value, compute.epilogue)
+    # An index that is compared or converted would cost a division in each iteration.
+    computed = [each for node in nodes if isinstance(node, Op) and node.dtype is not INDEX for each in node.operands]
+    if any(each.dtype is INDEX and {outer, inner} & each.reads for each in computed):
+        return False
+    for offset in (access.offset_of(node) for node in nodes if isinstance(node, Load)):
+        wide, narrow = access.stride(offset, outer), access.stride(offset, inner)
+        if narrow is None or wide != narrow * size(inner):
+            return False
+    return True
