@@ -66,6 +66,7 @@ class Lowering:
             bool(nest.loops)
             and not nest.segments
             and nest.loops[0].axis in self.reduced
+            and any(loop.axis in self.reduced and loop.trips > 1 for loop in nest.loops)
             and all(loop.axis in self.reduced or loop.is_fixed for loop in nest.loops)
             and not any(action.name == "buffer_at" for loop in nest.loops for action in loop.actions)
         )

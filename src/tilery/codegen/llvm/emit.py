@@ -125,7 +125,7 @@ class _FunctionPrinter:
                     address = values.address(buffer, offset)
                     values.do(f"call void @llvm.prefetch(ptr {address}, i32 0, i32 {4 - level}, i32 1)")
                 case Allocate(buffer, offset):
-                    values.bound[buffer] = values.emit(f"getelementptr i8, ptr %scratch, i64 {offset}")
+                    values.place(buffer, values.emit(f"getelementptr i8, ptr %scratch, i64 {offset}"))
                 case Call(function, buffers, offset):
                     scratch = values.emit(f"getelementptr i8, ptr %scratch, i64 {offset}")
                     arguments = "".join(f"ptr {values.bound[buffer]}, " for buffer in buffers)

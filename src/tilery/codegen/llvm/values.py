@@ -44,6 +44,12 @@ class Values:
         for key in self._readers.pop(changed, ()) if changed is not None else ():
             self._known.pop(key, None)
 
+    def place(self, buffer: Buffer, address: str) -> None:
+        """Gives a buffer its address. After unrolling, the same one may be allocated again elsewhere."""
+        self.bound[buffer] = address
+        self._known = {key: name for key, name in self._known.items() if key[0] is not buffer}
+        self.forget(buffer)
+
     @contextmanager
     def scope(self) -> Iterator[None]:
         """Values computed inside are not available after it."""

@@ -1,0 +1,27 @@
+"""Runs the suites named on the command line, or all of them."""
+
+import sys
+
+import numpy as np
+import threadpoolctl
+import torch
+
+from benchmarks import convolution, gemm, operators, overheads
+from benchmarks.report import console
+from tilery.target import host
+
+SUITES = {
+    "gemm": gemm.default_schedules,
+    "hand": gemm.hand_schedule,
+    "fused": gemm.fused_layers,
+    "conv": convolution.resnet50,
+    "operators": operators.breadth,
+    "overheads": overheads.run,
+}
+
+if unknown := [name for name in sys.argv[1:] if name not in SUITES]:
+    sys.exit(f"unknown suite {unknown[0]!r}; the suites are {', '.join(SUITES)}")
+blas = [f"{each['internal_api']} {each['version']} ({each.get('architecture')})" for each in threadpoolctl.threadpool_info() if each["user_api"] == "blas"]
+console.print(f"{host().cpu}; NumPy {np.__version__} with {', '.join(blas)}; torch {torch.__version__}")
+for name in sys.argv[1:] or SUITES:
+    SUITES[name]()

@@ -1,0 +1,74 @@
+"""Matrix products. Both operands change from call to call, as far as any contestant knows."""
+
+from collections.abc import Iterator
+from functools import partial
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+
+import tilery
+import tilery.op as O
+from benchmarks.report import Contest, compare, graph_of, random
+from tilery.backends.llvm import Backend
+
+SQUARE = [(size,) * 3 for size in (64, 128, 256, 512, 1024, 2048)]
+PRIME = [(127, 127, 127), (251, 251, 251), (509, 509, 509), (1021, 1021, 1021), (509, 1000, 384)]
+TRANSFORMER = [(128, 768, 768), (128, 3072, 768), (128, 768, 3072), (512, 768, 768), (384, 2304, 768), (128, 128, 64)]
+SHORT = [(1, 768, 768), (1, 1000, 2048), (1, 4096, 4096), (8, 768, 768), (8, 3072, 768), (8, 1021, 509)]
+SHORT += [(16, 1536, 384), (32, 768, 768), (49, 512, 2048), (49, 2048, 512)]
+NARROW = [(3136, 64, 576), (768, 1, 768)]
+
+
+def product(m: int, n: int, k: int, build=tilery.compile) -> Contest:
+    a, b, c = random(m, k), random(k, n), random(m, n)
+    module = build(graph_of(O.matmul, a, b))
+    left, right, out = map(torch.from_numpy, (a, b, c))
+    peers = {"torch": partial(torch.mm, left, right, out=out), "OpenBLAS": partial(np.matmul, a, b, out=c)}
+    return Contest(f"{m}×{n}×{k}", partial(module, a, b, out=c), peers, 2 * m * n * k)
+
+
+def default_schedules() -> None:
+    shapes = SQUARE + PRIME + TRANSFORMER + SHORT + NARROW
+    compare("GEMM, M×N×K", lambda: (product(*shape) for shape in shapes))
+
+
+def _by_hand(graph: tilery.Graph) -> tilery.Module:
+    backend = Backend(graph)
+    s = backend.get_scheduler()
+    s.tile("i", {"i1": 6})
+    s.tile("j", {"j1": 128, "j2": 16})
+    s.tile("k", {"k1": 256})
+    s.interchange(["j", "k", "i", "j1", "k1", "i1", "j2"])
+    s.pack_at("k", 1)
+    s.unroll({"i1": 6})
+    s.vectorize(["j2"])
+    s.parallelize(["j"])
+    return backend.get_compiler().compile(s.schedule())
+
+
+def hand_schedule() -> None:
+    def contests() -> Iterator[Contest]:
+        contest = product(509, 509, 509, _by_hand)
+        yield Contest(contest.name, contest.tilery, {"OpenBLAS": contest.peers["OpenBLAS"]}, contest.operations)
+
+    compare("A hand schedule with a 6×16 tile", contests, [1], rounds=61)
+
+
+def _layer(m: int, n: int, k: int, constant: bool) -> Contest:
+    x, w, bias = random(m, k), random(k, n) / np.float32(k**0.5), random(n)
+    inputs = (x,) if constant else (x, w, bias)
+    module = tilery.compile(graph_of(lambda x, w=w, bias=bias: O.gelu(O.matmul(x, w) + bias), *inputs))
+    left, right, shift = map(torch.from_numpy, (x, w, bias))
+    transposed = right.T.contiguous()
+    peers = {
+        "addmm": lambda: F.gelu(torch.addmm(shift, left, right)),
+        "linear": lambda: F.gelu(F.linear(left, transposed, shift)),
+    }
+    return Contest(f"{m}×{n}×{k}", partial(module, *inputs), peers, 2 * m * n * k)
+
+
+def fused_layers() -> None:
+    shapes = [(128, 3072, 768), (512, 3072, 768), (128, 1536, 384), (16, 1536, 384), (197, 3072, 768)]
+    for title, constant in (("constant weights", True), ("weights as inputs", False)):
+        compare(f"matmul + bias + GELU, {title}", lambda constant=constant: (_layer(*shape, constant) for shape in shapes))

@@ -1,0 +1,70 @@
+"""What the suites share: equal threads, checked results, and a table of ratios."""
+
+import statistics
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
+
+import numpy as np
+import threadpoolctl
+import torch
+from rich.console import Console
+from rich.table import Table
+
+import tilery
+import tilery.op as O
+from tilery.runtime.timing import race, wait_until_idle
+
+console = Console(width=120, highlight=False)
+Call = Callable[[], object]
+
+
+@dataclass(frozen=True)
+class Contest:
+    name: str
+    tilery: Call
+    peers: Mapping[str, Call]
+    """Each returns the same values as `tilery`."""
+    operations: int = 0
+
+
+def random(*shape: int) -> np.ndarray:
+    """Allocated by torch, so that every contestant reads memory that starts on a cache line."""
+    return torch.randn(shape, generator=torch.Generator().manual_seed(sum(shape))).numpy()
+
+
+def graph_of(function: Callable[..., object], *arrays: np.ndarray) -> tilery.Graph:
+    with O.graph("benchmark") as builder:
+        function(*(O.tensor(array.shape, array.dtype) for array in arrays))
+    return builder.graph
+
+
+def use_threads(count: int) -> None:
+    tilery.set_num_threads(count)
+    torch.set_num_threads(count)
+    threadpoolctl.threadpool_limits(count, "blas")
+
+
+def compare(title: str, contests: Callable[[], Iterable[Contest]], thread_counts: Iterable[int] = (1, 2), rounds: int = 15) -> None:
+    """Prints Tilery's speed over the fastest peer's for each contest; above 1 is a win."""
+    for threads in thread_counts:
+        use_threads(threads)
+        table = Table("case", "Tilery ms", "GFLOP/s", "peers ms", "ratio", title=f"{title}, threads: {threads}")
+        ratios = []
+        for contest in contests():
+            _check(contest)
+            result = race({"tilery": contest.tilery, **contest.peers}, rounds)
+            seconds = result.seconds("tilery")
+            ratios.append(min(result.speedup("tilery", peer) for peer in contest.peers))
+            peers = ", ".join(f"{peer} {result.seconds(peer) * 1e3:.4g}" for peer in contest.peers)
+            speed = f"{contest.operations / seconds / 1e9:.0f}" if contest.operations else ""
+            table.add_row(contest.name, f"{seconds * 1e3:.4g}", speed, peers, f"{ratios[-1]:.2f}")
+        table.caption = f"geometric mean {statistics.geometric_mean(ratios):.2f}, lowest {min(ratios):.2f}"
+        console.print(table)
+
+
+def _check(contest: Contest) -> None:
+    actual = np.array(contest.tilery())
+    for peer in contest.peers.values():
+        expected = np.asarray(peer())
+        np.testing.assert_allclose(actual, expected, rtol=1e-4, atol=1e-4 * np.abs(expected).max(), err_msg=contest.name)
+    wait_until_idle()

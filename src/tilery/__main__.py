@@ -1,0 +1,5 @@
+"""`python -m tilery`."""
+
+from tilery.cli.main import main
+
+main()

@@ -1,0 +1,124 @@
+"""What a command works on: a graph file, or a shorthand such as matmul:509x1000x384."""
+
+import re
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import numpy as np
+
+import tilery.op as O
+from tilery.backends.validation import random_inputs
+from tilery.compute import access
+from tilery.compute.definition import volume
+from tilery.dtypes import DTYPES, Array, as_dtype
+from tilery.errors import ArgumentError, brief, choices
+from tilery.graph.files import load_graph
+from tilery.graph.graph import Graph
+from tilery.graph.types import TensorType
+from tilery.ir.expressions import static
+from tilery.runtime.arguments import Parameter
+from tilery.schedule.draft import own_compute
+
+NumpyVersion = Callable[..., object]
+
+
+@dataclass(frozen=True)
+class Workload:
+    graph: Graph
+    numpy: NumpyVersion | None = None
+    """The same work as a NumPy user would write it."""
+
+
+def _matmul(dtype: str, m: int, n: int, k: int) -> NumpyVersion:
+    O.matmul(O.tensor((m, k), dtype, "A"), O.tensor((k, n), dtype, "B"), name="C")
+    return np.matmul
+
+
+def _batch_matmul(dtype: str, b: int, m: int, n: int, k: int) -> NumpyVersion:
+    O.matmul(O.tensor((b, m, k), dtype, "A"), O.tensor((b, k, n), dtype, "B"), name="C")
+    return np.matmul
+
+
+def _linear(dtype: str, m: int, n: int, k: int) -> NumpyVersion:
+    weights, bias = _weights(dtype, k, n), _weights(dtype, n)
+    O.add(O.matmul(O.tensor((m, k), dtype, "X"), O.constant(weights, "W"), name="C"), O.constant(bias, "bias"), name="Y")
+    return lambda x: x @ weights + bias
+
+
+def _conv2d(dtype: str, n: int, h: int, w: int, c: int, f: int, r: int, s: int, stride: int, padding: int) -> NumpyVersion:
+    image = O.tensor((n, h, w, c), dtype, "X")
+    weights = _weights(dtype, r, s, c, f)
+    O.conv2d(image, O.constant(weights, "W"), stride, padding, name="Y")
+
+    def by_unfolding(x: Array) -> Array:
+        padded = np.pad(x, ((0, 0), (padding, padding), (padding, padding), (0, 0)))
+        windows = np.lib.stride_tricks.sliding_window_view(padded, (r, s), (1, 2))[:, ::stride, ::stride]  # type: ignore[call-overload]
+        return np.tensordot(windows, weights, ((4, 5, 3), (0, 1, 2)))
+
+    return by_unfolding
+
+
+def _weights(dtype: str, *shape: int) -> Array:
+    TensorType(shape, dtype)  # refuses a size that is out of range
+    return random_inputs([Parameter("weights", as_dtype(dtype), shape)], seed=1)[0]
+
+
+@dataclass(frozen=True)
+class _Shorthand:
+    sizes: str
+    build: Callable[..., NumpyVersion]
+    options: Mapping[str, int] = field(default_factory=dict)
+
+
+SHORTHANDS = {
+    "matmul": _Shorthand("MxNxK", _matmul),
+    "batch_matmul": _Shorthand("BxMxNxK", _batch_matmul),
+    "linear": _Shorthand("MxNxK", _linear),
+    "conv2d": _Shorthand("NxHxWxCxFxRxS", _conv2d, {"stride": 1, "padding": 0}),
+}
+FORMS = ", ".join(
+    f"{name}:{form.sizes}" + "".join(f"[:{option}={value}]" for option, value in form.options.items())
+    for name, form in SHORTHANDS.items()
+)
+
+
+def workload(target: str) -> Workload:
+    name, _, rest = target.partition(":")
+    if Path(target).exists():
+        return Workload(load_graph(target))
+    if name not in SHORTHANDS:
+        raise ArgumentError(f"{brief(target, 300)} is neither a file nor one of the shorthands {FORMS}")
+    return _from_shorthand(name, rest)
+
+
+def _from_shorthand(name: str, text: str) -> Workload:
+    form = SHORTHANDS[name]
+    sizes, *extras = text.split(":")
+    numbers = re.split("[xX×]", sizes.strip())
+    if len(numbers) != len(form.sizes.split("x")) or not all(re.fullmatch(r"[0-9]{1,18}", number) for number in numbers):
+        raise ArgumentError(f"{name} takes the sizes {form.sizes}, as whole numbers; got {brief(sizes)}")
+    dtype, options = "float32", dict(form.options)
+    for extra in extras:
+        key, _, value = extra.partition("=")
+        if extra in DTYPES:
+            dtype = extra
+        elif key in options and re.fullmatch(r"[0-9]{1,9}", value):
+            options[key] = int(value)
+        else:
+            legal = [*(f"{option}=N" for option in options), *DTYPES]
+            raise ArgumentError(f"{name}: unknown option {brief(extra)}; the options are {choices(legal)}")
+    with O.graph(name) as builder:
+        numpy = form.build(dtype, *map(int, numbers), **options)
+    return Workload(builder.graph, numpy)
+
+
+def operation_count(graph: Graph) -> int:
+    """Two for each term of a sum of products, and one for each step of any other operator that calculates."""
+    total = 0
+    for node in graph.nodes.values():
+        compute = own_compute(node)
+        products = compute.reducer is not None and access.arithmetic_cost(compute.value) > 0
+        calculates = compute.reducer is not None or access.arithmetic_cost(compute.value) > 0
+        total += static(volume(compute.axes)) * (calculates + products)
+    return total

@@ -1,0 +1,114 @@
+"""The `tilery` command, as a user runs it."""
+
+import json
+import shutil
+import sys
+
+import numpy as np
+import pytest
+from support.harness import graph_of, integers, matmul_backend, python, skip_outside_ci
+
+import tilery.op as O
+from tilery.cli.main import main
+
+A, B = integers((5, 3)), integers((3, 4))
+
+
+@pytest.fixture
+def tilery(tmp_path, monkeypatch, capsys):
+    """Returns the exit code and everything printed. Any exception that would be a traceback fails the test."""
+    monkeypatch.chdir(tmp_path)
+    np.save("a.npy", np.asfortranarray(A))
+    np.save("b.npy", B.astype(">f4"))
+
+    def command(line):
+        monkeypatch.setattr(sys, "argv", ["tilery", *line.split()])
+        with pytest.raises(SystemExit) as end:
+            main()
+        return end.value.code, "".join(capsys.readouterr())
+
+    return command
+
+
+def test_run_takes_fortran_order_and_big_endian_files_and_may_replace_one(tilery):
+    assert tilery("run matmul:5x4x3 a.npy b.npy -o a.npy")[0] == 0
+    np.testing.assert_array_equal(np.load("a.npy"), A @ B)
+
+
+def test_run_a_graph_file_with_symbolic_sizes_and_two_outputs(tilery):
+    with O.graph() as builder:
+        x = O.tensor(("N", 3), "float32")
+        O.relu(x), O.sum(x, 1)
+    builder.graph.dump("net.yaml")
+    assert tilery("run net.yaml a.npy -o x.npy -o y.npy")[0] == 0
+    np.testing.assert_array_equal(np.load("y.npy"), A.sum(1))
+    assert str(A.sum(1)) in tilery("run net.yaml a.npy")[1]
+
+
+def test_bench_reports_consistent_figures(tilery):
+    code, output = tilery("bench matmul:64x48x32 --json --rounds 1 --threads 1")
+    report = json.loads(output)
+    assert (code, report["threads"]) == (0, 1)
+    assert report["gflops"] == pytest.approx(2 * 64 * 48 * 32 / report["seconds"] / 1e9)
+    assert report["share_of_peak"] == pytest.approx(report["gflops"] / report["peak_gflops"])
+    assert "FMA peak" in tilery("bench conv2d:1x8x8x4x8x3x3:padding=1:float64 --rounds 1")[1]
+
+
+def test_explain(tilery, tmp_path):
+    code, output = tilery("explain matmul:509x1000x384 --cpu haswell --asm")
+    assert code == 0
+    for text in ("# vectorised, 8 lanes", "registers: 12 of 16", "'B_packed'", "tail kernels: i", "vfmadd"):
+        assert text in output
+    (tmp_path / "plain.json").write_text(matmul_backend().get_scheduler().schedule().to_json())
+    assert "not vectorised" in tilery("explain matmul:9x9x9 --schedule plain.json")[1]
+
+
+def test_export(tilery, tmp_path):
+    if not shutil.which("cc"):
+        skip_outside_ci("export needs a C toolchain, and cc is not on PATH")
+    assert tilery("export linear:4x5x6 -o out/layer") == (0, "wrote out/layer.so and out/layer.h\n")
+    assert "void linear(" in (tmp_path / "out" / "layer.h").read_text()
+
+
+def test_names_from_a_file_cannot_drive_the_terminal(tilery):
+    graph_of(lambda x: O.relu(x, name="\x1b[2J[bold]"), A).dump("net.yaml")
+    for line in ("explain net.yaml", "run net.yaml"):
+        assert "\\x1b[2J[bold]" in tilery(line)[1]
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("run missing.yaml", "neither a file nor one of the shorthands matmul:MxNxK"),
+        ("run .", "Is a directory"),
+        ("run a.npy", "a.npy: not valid YAML"),
+        ("run matmul:5x4", "takes the sizes MxNxK"),
+        ("run matmul:5x4x-3", "takes the sizes MxNxK"),
+        ("run matmul:5x4x3:float7", "unknown option 'float7'"),
+        ("run matmul:9999999x9999999x9999999", "cannot allocate"),
+        ("run matmul:5x4x3 a.npy", "takes 2 inputs, got 1"),
+        ("run matmul:5x4x3 b.npy a.npy", r"must have shape (5, 3), got (3, 4)"),
+        ("run matmul:5x4x3:int8 a.npy b.npy", "must have dtype int8, got float32"),
+        ("run matmul:5x4x3 a.npy c.npy", "c.npy: No such file"),
+        ("run matmul:5x4x3 a.npy text", "not a .npy file"),
+        ("run matmul:5x4x3 a.npy cut.npy", "damaged, cut short"),
+        ("run matmul:5x4x3 a.npy objects.npy", "holds objects"),
+        ("run matmul:5x4x3 -o text/y.npy", "text"),
+        ("bench matmul:5x4x3 --threads 0", "from 1 to 256"),
+        ("explain matmul:5x4x3 --cpu z80", "unknown CPU 'z80'"),
+        ("explain matmul:5x4x3 --schedule text", "must be JSON"),
+    ],
+)
+def test_bad_input_is_one_clear_line(line, message, tilery, tmp_path):
+    (tmp_path / "text").write_text("1,2,3")
+    (tmp_path / "cut.npy").write_bytes((tmp_path / "b.npy").read_bytes()[:-4])
+    np.save("objects.npy", np.array([None]))
+    code, output = tilery(line)
+    assert code == 1
+    assert output.splitlines()[-1].startswith("error: ")
+    assert message in output
+
+
+def test_it_runs_as_a_module():
+    code = "import runpy, sys; sys.argv[1:] = ['--version']; runpy.run_module('tilery', run_name='__main__')"
+    assert python(code).startswith("tilery 0.")

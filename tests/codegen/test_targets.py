@@ -1,0 +1,70 @@
+"""The machine code for each kind of CPU. Unlike a timing, its shape holds on a noisy machine."""
+
+import re
+
+import numpy as np
+import pytest
+from support.harness import matmul_backend
+
+import tilery
+from tilery import config
+from tilery.target import host
+
+FOREIGN = "neoverse-n1" if host().architecture == "x86_64" else "haswell"
+
+
+def innermost_loops(assembly):
+    """Basic blocks that jump to their own label."""
+    parts = re.split(r"^(\.?LBB\w+):", assembly, flags=re.MULTILINE)
+    return [body.split(f"{label}\n")[0] for label, body in zip(parts[1::2], parts[2::2], strict=True) if f"{label}\n" in body]
+
+
+@pytest.mark.parametrize(
+    ("cpu", "multiply", "accumulators"),
+    [
+        ("x86-64", r"mulps", 8),
+        ("haswell", r"vfmadd\w+ps.*ymm", 12),
+        ("skylake-avx512", r"vfmadd\w+ps.*zmm", 24),
+        ("neoverse-n1", r"fmla\s.*\.4s", 20),
+    ],
+)
+def test_the_gemm_kernel_fills_the_registers_without_spilling(cpu, multiply, accumulators):
+    module = matmul_backend(768, 768, 768).get_compiler(cpu=cpu).compile()
+    kernel = max(innermost_loops(module.assembly()), key=lambda body: len(re.findall(multiply, body)))
+    assert len(re.findall(multiply, kernel)) >= accumulators
+    assert not re.search(r"%rsp|%rbp\).*Spill|\[sp\b|Spill|Reload", kernel)
+    assert int(re.search(r"registers: (\d+) of", module.explain())[1]) >= accumulators
+
+
+def test_baseline_code_has_no_avx():
+    assert not re.search(r"^\s+v\w+\s", matmul_backend(99, 99, 99, "float16").get_compiler(cpu="x86-64").compile().assembly(), re.MULTILINE)
+
+
+def test_code_for_another_architecture_is_refused_not_executed(monkeypatch):
+    monkeypatch.setenv("TILERY_CPU", FOREIGN)
+    module = tilery.compile(matmul_backend(2, 2, 2).graph)
+    for use in (lambda: module(np.eye(2, dtype="f"), np.eye(2, dtype="f")), module.get_evaluator, module.get_executor):
+        with pytest.raises(tilery.CompileError, match=f"'{FOREIGN}' cannot run here"):
+            use()
+
+
+def test_code_that_needs_a_missing_instruction_set_is_refused(monkeypatch):
+    older = tilery.target.target_for("sandybridge")
+    monkeypatch.setattr(tilery.target, "host", lambda: older)
+    module = matmul_backend(2, 2, 2).get_compiler(cpu="haswell").compile()
+    with pytest.raises(tilery.CompileError, match="lacks avx2"):
+        module(np.eye(2, dtype="f"), np.eye(2, dtype="f"))
+
+
+def test_an_unknown_cpu_is_refused():
+    with pytest.raises(tilery.CompileError, match="unknown CPU 'pentium9'.*'haswell'"):
+        matmul_backend().get_compiler(cpu="pentium9")
+
+
+def test_cgroup_quotas_of_both_versions(tmp_path):
+    (tmp_path / "pod" / "box").mkdir(parents=True)
+    (tmp_path / "cpu").mkdir()
+    files = {"self": "0::/pod/box", "pod/box/cpu.max": "max 100000", "pod/cpu.max": "250000 100000"}
+    for name, text in (files | {"cpu/cpu.cfs_quota_us": "50000", "cpu/cpu.cfs_period_us": "100000"}).items():
+        (tmp_path / name).write_text(f"{text}\n")
+    assert list(config.cgroup_quotas(tmp_path, tmp_path / "self")) == [3, 1]

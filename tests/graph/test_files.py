@@ -1,0 +1,117 @@
+"""Graph files: what we wrote, what XTC wrote, and what nobody should have written."""
+
+import random
+from pathlib import Path
+
+import numpy as np
+import pytest
+from support import references
+from support.cases import random_case
+from support.harness import assert_matches, integers
+
+import tilery
+
+SAMPLE = Path(__file__).parent.parent / "data" / "graph_v1.yaml"
+
+FOREIGN = """\
+name: padded_conv
+inputs:
+- {uid: '%0', name: I, expr: {type: {shape: [1, 5, 5, 2], dtype: float32}}}
+- {uid: '%1', expr: {type: {shape: [3, 3, 2, 4], dtype: float32}}}
+outputs: [{uid: '%4'}]
+nodes:
+- {uid: '%4', expr: {op: {name: relu, attrs: {}}, args: ['%3']}}
+- uid: '%2'
+  name: pad
+  expr: {op: {name: pad2d, attrs: {padding: {-3: [1, 1], -2: [1, 1]}, constant_value: 0, device: null}}, args: ['%0']}
+- {uid: '%3', name: conv, expr: {op: {name: conv2d, attrs: {stride: [2, 2]}}, args: ['%2', '%1']}}
+ops_version: 0123456789abcdef
+"""
+
+
+def load(tmp_path, content):
+    path = tmp_path / "graph.yaml"
+    path.write_bytes(content if isinstance(content, bytes) else content.encode())
+    return tilery.load_graph(path)
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_a_graph_round_trips(seed, tmp_path):
+    case = random_case(random.Random(seed))
+    case.graph.dump(tmp_path / "new" / "graph.yaml")
+    graph = tilery.load_graph(tmp_path / "new" / "graph.yaml")
+    assert graph.dumps() == case.graph.dumps()
+    assert_matches(graph.forward(case.inputs)[0].numpy(), case.expected)
+
+
+def test_version_1_opens_whole():
+    x = integers((5, 3))
+    hidden = np.maximum(x @ np.arange(6, dtype=np.float32).reshape(3, 2) * 0.5, 1)
+    padded, running = tilery.compile(tilery.load_graph(SAMPLE))(x)
+    assert_matches(padded, np.pad(hidden, ((0, 0), (1, 0)), constant_values=-np.inf))
+    assert_matches(running, hidden.cumsum(1))
+
+
+@pytest.mark.parametrize(
+    "spelling",
+    [str.encode, lambda text: text.replace("\n", "\r\n").encode("utf-8-sig"), lambda text: text.encode("utf-16")],
+)
+def test_a_file_in_the_layout_of_xtc_loads_however_it_is_saved(spelling, tmp_path):
+    x, w = integers((1, 5, 5, 2)), integers((3, 3, 2, 4))
+    expected = np.maximum(references.conv2d(x, w, (2, 2), ((1, 1), (1, 1))), 0)
+    assert_matches(tilery.compile(load(tmp_path, spelling(FOREIGN)))(x, w), expected)
+
+
+BOMB = "a0: &a0 [x, x]\n" + "".join(f"a{n}: &a{n} [*a{n - 1}, *a{n - 1}]\n" for n in range(1, 50))
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        ("", "must be a mapping"),
+        ("<html>", "must be a mapping"),
+        ("a: [1", "not valid YAML"),
+        (b"\x93NUMPY\x01\x00", "not valid YAML"),
+        (BOMB, "with its aliases expanded"),
+        ("nodes: &loop [*loop]", "contains itself"),
+        ("[" * 100_000, "nests deeper"),
+        ("name: !!python/object/apply:os.getcwd []", "not valid YAML"),
+        (FOREIGN + "name: again\n", "'name' is repeated"),
+        (FOREIGN + "version: 2\n", "format version 2"),
+        (FOREIGN + "colour: red\n", "unknown key 'colour'"),
+        (FOREIGN.replace("args: ['%0']", "args: ['%4']"), "form a cycle"),
+        (FOREIGN.replace("args: ['%0']", "args: ['%9']"), "'%9' is not the uid"),
+        (FOREIGN.replace("uid: '%1'", "uid: '%0'"), "used once"),
+        (FOREIGN.replace("name: relu", "name: __import__"), "unknown operator '__import__'"),
+        (FOREIGN.replace("stride:", "strides:"), "node 'conv': conv2d: bad attributes.*strides"),
+        (FOREIGN.replace("['%2', '%1']", "['%2']"), "wrong number of inputs"),
+        (FOREIGN.replace("[3, 3, 2, 4]", "[3, 3, 7, 4]"), "the input's channels"),
+        (SAMPLE.read_text().replace("data: A", "data: AAAAA"), "cannot have 27 bytes"),
+    ],
+    ids=lambda value: value[:30] if isinstance(value, str) else "",
+)
+def test_a_bad_file_is_refused_with_its_name_and_the_cause(content, message, tmp_path):
+    with pytest.raises(tilery.GraphError, match=f"graph.yaml: .*{message}"):
+        load(tmp_path, content)
+
+
+def test_no_change_to_one_value_gives_anything_but_a_graph_or_a_graph_error(tmp_path):
+    import yaml
+
+    def places(value):
+        for key in value if isinstance(value, dict) else range(len(value)) if isinstance(value, list) else ():
+            yield value, key
+            yield from places(value[key])
+
+    generator, refused = random.Random(0), 0
+    strays = [None, -1, 0, 10**30, 1.5, True, "x", [], [[]], [1, "x"], {}, {"a": 1}, {1: [2]}]
+    texts = [FOREIGN, SAMPLE.read_text(), *(random_case(generator).graph.dumps() for _ in range(12))]
+    for _ in range(700):
+        document = yaml.load(generator.choice(texts), yaml.CSafeLoader)
+        parent, key = generator.choice(list(places(document)))
+        parent[key] = generator.choice(strays)
+        try:
+            load(tmp_path, yaml.dump(document, Dumper=yaml.CSafeDumper, sort_keys=False))
+        except tilery.GraphError:
+            refused += 1
+    assert refused > 350

@@ -1,0 +1,76 @@
+"""Vector math against SciPy and NumPy in higher precision, and conversions bit for bit."""
+
+import math
+from fractions import Fraction
+
+import ml_dtypes
+import numpy as np
+import pytest
+import scipy.special
+from support.harness import RUNNABLE_CPUS, check, graph_of
+
+import tilery.op as O
+from tilery.backends.llvm import Backend
+
+BOUNDS = {"exp": 1.5, "log": 1.5, "erf": 2, "tanh": 3}
+NARROW = [np.float16, ml_dtypes.bfloat16]
+
+
+def compiled(function, x, cpu):
+    return Backend(graph_of(function, x)).get_compiler(cpu=cpu).compile()(x)
+
+
+def samples(dtype):
+    random, info = np.random.default_rng(0), np.finfo(dtype)
+    bits = random.integers(0, 256, 60_000 * info.bits // 8, np.uint8).view(dtype)
+    special = [0, -0.0, 1, -1, np.inf, -np.inf, np.nan, info.max, info.tiny, info.smallest_subnormal]
+    edges = np.log([info.max, info.tiny, info.smallest_subnormal])[:, None] + np.linspace(-2, 2, 2001)
+    parts = [bits[~np.isnan(bits)], special, edges.ravel(), *(random.uniform(-end, end, 60_000) for end in (2, 7, 100))]
+    return np.concatenate([np.asarray(part, dtype) for part in parts])
+
+
+@pytest.mark.parametrize("cpu", RUNNABLE_CPUS)
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+@pytest.mark.parametrize("name", BOUNDS)
+def test_the_stated_error_bound_holds(name, dtype, cpu):
+    x = samples(dtype)
+    actual = compiled(getattr(O, name), x, cpu)
+    with np.errstate(all="ignore"):
+        exact = scipy.special.erf(x.astype(np.float64)) if name == "erf" else getattr(np, name)(x.astype(np.longdouble))
+        rounded = exact.astype(dtype)
+        finite = np.isfinite(rounded)
+        errors = np.abs(actual - exact)[finite] / np.spacing(np.abs(rounded[finite]))
+    reference_error = 2 * (exact.dtype.itemsize == x.dtype.itemsize)
+    assert errors.max() <= BOUNDS[name] + reference_error, x[finite][errors.argmax()]
+    np.testing.assert_array_equal(actual[~finite], rounded[~finite])
+    assert (np.signbit(actual) == np.signbit(rounded))[finite].all()
+
+
+@pytest.mark.parametrize("cpu", RUNNABLE_CPUS)
+@pytest.mark.parametrize("narrow", NARROW)
+def test_every_narrow_float_widens_exactly_and_every_tie_rounds_to_even(narrow, cpu):
+    every = np.arange(1 << 16, dtype=np.uint16).view(narrow)
+    with np.errstate(all="ignore"):
+        wide = every.astype(np.float32)
+        np.testing.assert_array_equal(compiled(lambda x: O.cast(x, "float32"), every, cpu), wide)
+        ties = wide[:-1] / 2 + wide[1:] / 2
+        x = np.concatenate([wide, ties, np.nextafter(ties, np.inf), np.nextafter(ties, -np.inf), samples(np.float32)])
+        actual, expected = compiled(lambda x: O.cast(x, narrow), x, cpu), x.astype(narrow)
+        assert np.isnan(actual.astype(np.float32))[np.isnan(x)].all()
+    np.testing.assert_array_equal(actual.view(np.uint16)[~np.isnan(x)], expected.view(np.uint16)[~np.isnan(x)])
+
+
+@pytest.mark.parametrize("cpu", RUNNABLE_CPUS)
+@pytest.mark.parametrize(("narrow", "bits"), zip(NARROW, [10, 7], strict=True))
+def test_float64_rounds_once(narrow, bits, cpu):
+    """Through float32, the second value would land on a tie and round down. Baseline x86-64 has no F16C."""
+    x = np.array([1.5, 1 + 2.0 ** -(bits + 1) + 2.0**-40, -1e300, 1e-300])
+    check(lambda x: O.cast(x, narrow), [x], np.array([1.5, 1 + 2.0**-bits, -np.inf, 0]).astype(narrow), cpu=cpu)
+
+
+@pytest.mark.parametrize("dtype", ["int8", "uint8", "int32", "uint32", "int64", "uint64"])
+def test_float_to_integer_truncates_and_saturates(dtype):
+    x = np.array([0.9, -0.9, 2.7, -2.7, 300, 3e9, 1e19, 1e30, -1e30, np.inf, -np.inf, np.nan] * 3, np.float32)
+    low, high = np.iinfo(dtype).min, np.iinfo(dtype).max
+    values = [0 if math.isnan(v) else int(Fraction(min(max(v, low), high))) for v in x.tolist()]
+    check(lambda x: O.cast(x, dtype), [x], np.array(values, dtype))

@@ -1,0 +1,48 @@
+"""Every Python snippet in the docs runs, and prints what the docs say; so does the pretrained example."""
+
+import re
+import runpy
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from support.harness import skip_outside_ci
+
+import tilery
+
+ROOT = Path(__file__).parent.parent
+PAGES = [page for page in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))) if "```python" in page.read_text()]
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_a_pages_snippets_run_in_order(page, tmp_path, monkeypatch, capsys):
+    text, scope = page.read_text(), {}
+    if ".export(" in text and not shutil.which("cc"):
+        skip_outside_ci("export needs a C toolchain, and cc is not on PATH")
+    monkeypatch.chdir(tmp_path)
+    for code, shown in re.findall(r"```python\n(.*?)```\n(?:\n```text\n(.*?)```)?", text, re.DOTALL):
+        exec(compile(code, page.name, "exec"), scope)
+        printed = capsys.readouterr().out
+        if shown:  # the lanes are those of the machine that the page was written on
+            assert re.sub(r"\d+ lanes", "", printed) == re.sub(r"\d+ lanes", "", shown)
+
+
+def test_the_reference_names_everything_public():
+    reference = (ROOT / "docs" / "reference.md").read_text()
+    primitives = [name for name in dir(tilery.Scheduler) if not name.startswith("_")]
+    names = [*tilery.__all__, *tilery.op.__all__, *primitives]
+    assert [name for name in names if not re.search(rf"\b{name}\b", reference)] == []
+
+
+def test_pretrained_resnet_layers_match_torch_on_a_photograph():
+    example = runpy.run_path(str(ROOT / "examples" / "resnet_photo.py"))
+    try:
+        weights = example["download_weights"]()
+    except OSError as problem:
+        skip_outside_ci(f"the weights of timm/resnet18.a1_in1k cannot be downloaded: {problem}")
+    image = example["photograph"]()
+    expected = example["with_torch"]({name: torch.from_numpy(array) for name, array in weights.items()}, image)
+    assert expected.max() > 1
+    np.testing.assert_allclose(tilery.compile(example["build_graph"](weights))(image), expected, 1e-4, 1e-4)
