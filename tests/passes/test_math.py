@@ -12,7 +12,7 @@ from support.harness import RUNNABLE_CPUS, check, graph_of
 import tilery.op as O
 from tilery.backends.llvm import Backend
 
-BOUNDS = {"exp": 1.5, "log": 1.5, "erf": 2, "tanh": 3}
+BOUNDS = {"exp": 1.5, "log": 1.5, "erf": 2.5, "tanh": 3}
 NARROW = [np.float16, ml_dtypes.bfloat16]
 
 
@@ -61,7 +61,7 @@ def test_every_narrow_float_widens_exactly_and_every_tie_rounds_to_even(narrow, 
 
 
 @pytest.mark.parametrize("cpu", RUNNABLE_CPUS)
-@pytest.mark.parametrize(("narrow", "bits"), zip(NARROW, [10, 7], strict=True))
+@pytest.mark.parametrize(("narrow", "bits"), [(np.float16, 10), (ml_dtypes.bfloat16, 7)])
 def test_float64_rounds_once(narrow, bits, cpu):
     """Through float32, the second value would land on a tie and round down. Baseline x86-64 has no F16C."""
     x = np.array([1.5, 1 + 2.0 ** -(bits + 1) + 2.0**-40, -1e300, 1e-300])

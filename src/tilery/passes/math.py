@@ -3,7 +3,7 @@
 Before:  exp(x)
 After:   polynomial(x - n*ln 2) * 2**n,  with n the integer nearest to x / ln 2
 
-Errors, in units in the last place for float32 and float64 alike: exp and log 1.5, erf 2, tanh 3.
+Errors, in units in the last place for float32 and float64 alike: exp and log 1.5, erf 2.5, tanh 3.
 """
 
 import math

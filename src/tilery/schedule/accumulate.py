@@ -121,7 +121,7 @@ class Lowering:
 
     def _in_registers(self, nest: Nest, cursor: Cursor) -> Block:
         tile = loops_over(self._parallel_axes, nest, cursor.spans)
-        if any(loop.kind == "vector" and loop.axis in self.reduced for loop in nest.loops):
+        if any(loop.folds for loop in nest.loops):
             return self._in_lanes(nest, cursor, tile)
         layout = Layout.of("acc", self.compute.value.dtype, "register", tile, cursor.spans)
         identity = self._reducer.identity(layout.buffer.dtype)
@@ -140,7 +140,7 @@ class Lowering:
 
     def _in_lanes(self, nest: Nest, cursor: Cursor, tile: Sequence[Loop]) -> Block:
         """A vectorised reduction: each result has a row of lanes, which are combined at the end."""
-        (vector,) = [loop for loop in nest.loops if loop.kind == "vector"]
+        (vector,) = [loop for loop in nest.loops if loop.folds]
         vectors = -(-vector.trips // vector.width) if vector.is_fixed else 1
         results = Layout.of("acc", self.compute.value.dtype, "register", tile, cursor.spans)
         rows = replace(results.buffer, shape=(*results.buffer.shape, vectors * vector.width))

@@ -67,8 +67,10 @@ class Layout:
         """The element for the iteration that `spans` have reached."""
         indices = []
         for loop, depth in self.levels:
-            trail = spans[loop.axis].trail
-            indices.append(trail[-1] - trail[depth] if loop.step == 1 else (trail[depth + 1] - trail[depth]) // loop.step)
+            # A copy skips loops that have one element left, so its trail may stop short.
+            origins = spans[loop.axis].trail[depth:] or (spans[loop.axis].origin,)
+            inside = origins[-1] if loop.step == 1 else origins[:2][-1]
+            indices.append((inside - origins[0]) // loop.step)
         return tuple(indices)
 
     def load(self, spans: Spans) -> Expr:

@@ -62,7 +62,7 @@ def _tiles(
     current: Loop, cursor: Cursor, count: Expr, tile: Callable[[Expr], Span], body: Callable[[Cursor], Block]
 ) -> Block:
     # A reduction's vector loop stays even for one element, which goes into the same lanes as the others.
-    if count is build.index(1) and not (current.kind == "vector" and current.axis.reduces):
+    if count is build.index(1) and not current.folds:
         return body(_entered(cursor, current, tile(build.index(0)), build.index(0)))
     counter = build.counter(current.name, count)
     inside = body(_entered(cursor, current, tile(counter), counter, _copies(current, count)))

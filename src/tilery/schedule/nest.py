@@ -29,6 +29,8 @@ class Loop:
     """The unroll factor, or the lanes of a vector."""
     actions: tuple[Directive, ...] = ()
     """What happens inside it, around the inner loops: staging and prefetching."""
+    folds: bool = False
+    """Whether it is a vectorised reduction, whose lanes are combined at the end."""
 
     @property
     def trips(self) -> int:
@@ -193,7 +195,7 @@ def _marked(loops: list[Loop], marks: Marks, lanes: int, innermost: bool) -> tup
     marked = [_with_marks(loop, own) for loop, own in zip(loops, given, strict=True)]
     # The innermost vectorised loop that iterates gets the lanes; the others stay unrolled.
     for place in [place for place in vectors if loops[place].trips > 1][-1:]:
-        marked[place] = marked[place].vectorised(lanes)
+        marked[place] = replace(marked[place].vectorised(lanes), folds=loops[place].axis.reduces)
     # Collapsed loops have one body, so what happens inside any of them happens inside the last.
     for place in range(1, len(marked)):
         outer, inner = marked[place - 1 : place + 1]

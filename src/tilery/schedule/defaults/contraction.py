@@ -92,14 +92,14 @@ def schedule(sketch: Sketch, shape: Shape) -> None:
         if taps > 1:
             most_terms = TUNE.get("ck", most_terms * 3)
     line = CACHE_LINE // sketch.element_bytes
-    depth = min(size(depth_axis), even_block(size(depth_axis), most_terms // taps, line))
+    depth = min(size(depth_axis), even_block(size(depth_axis), most_terms // taps, min(line, max(1, most_terms // taps))))
     widest = panel_bytes // ((rows if short else depth * taps) * sketch.element_bytes)
     blocks = _blocks(sketch, shape, height, width, depth, shape.group and width or widest, 4 if constant or not packs else 16)
 
     k = sketch.reductions
     spread = packs and (short or (constant and vector_bytes > target.l2_bytes // 2 and not one_pass)) and TUNE.get("spread", 1)
     step = TUNE.get("ks", 8 if short else 16)
-    stepped = bool(spread) and depth >= 2 * step
+    stepped = bool(spread or TUNE.get("step")) and depth >= 2 * step
     depth_loops = sketch.loops(depth_axis, depth, *[step] * stepped)
     panel, sliver, vector = sketch.loops(shape.columns, blocks.panel, width)
     outer = [axis.name for axis in shape.batch]
@@ -133,12 +133,16 @@ def schedule(sketch: Sketch, shape: Shape) -> None:
     sketch.unroll(unrolled | {terms_loops[-1]: innermost if 0 < innermost <= 4 else TUNE.get("u", 2)})
     sketch.vectorize([vector])
     for operand in shape.vectors:
-        if stepped:
+        if stepped and spread:
             sketch.prefetch_at(depth_loops[1], operand.position, 1, sliver if short else depth_loops[0], 2)
         if short and not packs:
-            sketch.prefetch_at(terms_loops[-1], operand.position, 1, sliver)
+            if TUNE.get("npf", 1): sketch.prefetch_at(terms_loops[-1], operand.position, TUNE.get("npf", 1), sliver)
         elif not short and not tiny and k[-1] is depth_axis and TUNE.get("pf", 8):
             sketch.prefetch_at(terms_loops[-1], operand.position, TUNE.get("pf", 8))
+    if TUNE.get("pa"):
+        sketch.prefetch_at(depth_loops[1] if stepped else middle[-1], 0, 1, row_steps[-1], TUNE["pa"])
+    if TUNE.get("pcs"):
+        sketch.prefetch_at(depth_loops[1], None, 1, middle[-1], TUNE["pcs"])
     if TUNE.get("pc"):
         sketch.prefetch_at(middle[-1], None, 1, None, TUNE["pc"])
 

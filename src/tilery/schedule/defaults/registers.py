@@ -19,7 +19,7 @@ def choose_tile(
     target: Target, rows: int, vectors: int, *, row_stride_bytes: int, most_accumulators: int, group: int | None
 ) -> RegisterTile:
     """For a result of `rows` by `vectors`. The tile's vectors must divide `group`, if that is given."""
-    free = target.vector_registers - (1 if target.has_fma else 2)  # a broadcast, and a product
+    free = target.vector_registers - (1 if target.has_fma else 3)  # a broadcast; without FMA, also products
     # Rows that are read in place must not evict each other from L1.
     distinct_sets = _L1_WAY_BYTES // math.gcd(row_stride_bytes, _L1_WAY_BYTES)
     candidates = [
