@@ -21,7 +21,11 @@ SUITES = {
 
 if unknown := [name for name in sys.argv[1:] if name not in SUITES]:
     sys.exit(f"unknown suite {unknown[0]!r}; the suites are {', '.join(SUITES)}")
-blas = [f"{each['internal_api']} {each['version']} ({each.get('architecture')})" for each in threadpoolctl.threadpool_info() if each["user_api"] == "blas"]
+blas = [
+    f"{each['internal_api']} {each['version']} ({each.get('architecture')})"
+    for each in threadpoolctl.threadpool_info()
+    if each["user_api"] == "blas"
+]
 console.print(f"{host().cpu}; NumPy {np.__version__} with {', '.join(blas)}; torch {torch.__version__}")
 for name in sys.argv[1:] or SUITES:
     SUITES[name]()

@@ -14,7 +14,14 @@ from tilery.backends.llvm import Backend
 
 SQUARE = [(size,) * 3 for size in (64, 128, 256, 512, 1024, 2048)]
 PRIME = [(127, 127, 127), (251, 251, 251), (509, 509, 509), (1021, 1021, 1021), (509, 1000, 384)]
-TRANSFORMER = [(128, 768, 768), (128, 3072, 768), (128, 768, 3072), (512, 768, 768), (384, 2304, 768), (128, 128, 64)]
+TRANSFORMER = [
+    (128, 768, 768),
+    (128, 3072, 768),
+    (128, 768, 3072),
+    (512, 768, 768),
+    (384, 2304, 768),
+    (128, 128, 64),
+]
 SHORT = [(1, 768, 768), (1, 1000, 2048), (1, 4096, 4096), (8, 768, 768), (8, 3072, 768), (8, 1021, 509)]
 SHORT += [(16, 1536, 384), (32, 768, 768), (49, 512, 2048), (49, 2048, 512)]
 NARROW = [(3136, 64, 576), (768, 1, 768)]
@@ -50,7 +57,9 @@ def _by_hand(graph: tilery.Graph) -> tilery.Module:
 def hand_schedule() -> None:
     def contests() -> Iterator[Contest]:
         contest = product(509, 509, 509, _by_hand)
-        yield Contest(contest.name, contest.tilery, {"OpenBLAS": contest.peers["OpenBLAS"]}, contest.operations)
+        yield Contest(
+            contest.name, contest.tilery, {"OpenBLAS": contest.peers["OpenBLAS"]}, contest.operations
+        )
 
     compare("A hand schedule with a 6×16 tile", contests, [1], rounds=61)
 
@@ -71,4 +80,7 @@ def _layer(m: int, n: int, k: int, constant: bool) -> Contest:
 def fused_layers() -> None:
     shapes = [(128, 3072, 768), (512, 3072, 768), (128, 1536, 384), (16, 1536, 384), (197, 3072, 768)]
     for title, constant in (("constant weights", True), ("weights as inputs", False)):
-        compare(f"matmul + bias + GELU, {title}", lambda constant=constant: (_layer(*shape, constant) for shape in shapes))
+        compare(
+            f"matmul + bias + GELU, {title}",
+            lambda constant=constant: (_layer(*shape, constant) for shape in shapes),
+        )

@@ -12,7 +12,9 @@ from benchmarks.convolution import convolution
 from benchmarks.report import Contest, compare, graph_of, random
 
 
-def _contest(name: str, ours: Callable[..., object], theirs: Callable[..., object], *shapes: tuple[int, ...]) -> Contest:
+def _contest(
+    name: str, ours: Callable[..., object], theirs: Callable[..., object], *shapes: tuple[int, ...]
+) -> Contest:
     arrays = [random(*shape) + position for position, shape in enumerate(shapes)]
     module = tilery.compile(graph_of(ours, *arrays))
     return Contest(name, partial(module, *arrays), {"torch": partial(theirs, *map(torch.from_numpy, arrays))})
@@ -49,11 +51,20 @@ def _contests() -> Iterator[Contest]:
         (1, 112, 112, 64),
     )
     yield _contest("add 1000×1000", O.add, torch.add, (1000, 1000), (1000, 1000))
-    yield _contest("relu(x*y + b) 1000×1000", lambda x, y, b: O.relu(x * y + b), lambda x, y, b: (x * y + b).relu(), (1000, 1000), (1000, 1000), (1000,))
+    yield _contest(
+        "relu(x*y + b) 1000×1000",
+        lambda x, y, b: O.relu(x * y + b),
+        lambda x, y, b: (x * y + b).relu(),
+        (1000, 1000),
+        (1000, 1000),
+        (1000,),
+    )
     yield _contest("gelu 512×3072", O.gelu, F.gelu, (512, 3072))
     yield _contest("transpose 1021×2048", O.transpose, lambda x: x.T.contiguous(), (1021, 2048))
     for name, axis in (("row sums", 1), ("column sums", 0), ("total", None)):
-        yield _contest(f"{name} 2048×1000", partial(O.sum, axis=axis), partial(torch.sum, dim=axis), (2048, 1000))
+        yield _contest(
+            f"{name} 2048×1000", partial(O.sum, axis=axis), partial(torch.sum, dim=axis), (2048, 1000)
+        )
     yield _contest("row maxima 2048×1000", partial(O.max, axis=1), partial(torch.amax, dim=1), (2048, 1000))
     yield _contest("softmax, spelled out, 1536×128", _softmax, partial(torch.softmax, dim=-1), (1536, 128))
 

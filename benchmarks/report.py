@@ -44,11 +44,18 @@ def use_threads(count: int) -> None:
     threadpoolctl.threadpool_limits(count, "blas")
 
 
-def compare(title: str, contests: Callable[[], Iterable[Contest]], thread_counts: Iterable[int] = (1, 2), rounds: int = 15) -> None:
+def compare(
+    title: str,
+    contests: Callable[[], Iterable[Contest]],
+    thread_counts: Iterable[int] = (1, 2),
+    rounds: int = 15,
+) -> None:
     """Prints Tilery's speed over the fastest peer's for each contest; above 1 is a win."""
     for threads in thread_counts:
         use_threads(threads)
-        table = Table("case", "Tilery ms", "GFLOP/s", "peers ms", "ratio", title=f"{title}, threads: {threads}")
+        table = Table(
+            "case", "Tilery ms", "GFLOP/s", "peers ms", "ratio", title=f"{title}, threads: {threads}"
+        )
         ratios = []
         for contest in contests():
             _check(contest)
@@ -66,5 +73,7 @@ def _check(contest: Contest) -> None:
     actual = np.array(contest.tilery())
     for peer in contest.peers.values():
         expected = np.asarray(peer())
-        np.testing.assert_allclose(actual, expected, rtol=1e-4, atol=1e-4 * np.abs(expected).max(), err_msg=contest.name)
+        np.testing.assert_allclose(
+            actual, expected, rtol=1e-4, atol=1e-4 * np.abs(expected).max(), err_msg=contest.name
+        )
     wait_until_idle()

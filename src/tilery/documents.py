@@ -19,7 +19,9 @@ class _Loader(getattr(yaml, "CSafeLoader", yaml.SafeLoader)):  # type: ignore[mi
         for key, _ in node.value:
             if isinstance(key, yaml.ScalarNode):
                 if key.value in seen:
-                    raise ValueError(f"the key {brief(key.value)} is repeated on line {key.start_mark.line + 1}")
+                    raise ValueError(
+                        f"the key {brief(key.value)} is repeated on line {key.start_mark.line + 1}"
+                    )
                 seen.add(key.value)
         return super().construct_mapping(node, deep)
 
@@ -91,7 +93,9 @@ def fields(
     if not isinstance(value, dict):
         raise error(f"{what} must be a mapping with {choices([*required, *optional])}, got {brief(value)}")
     if unknown := [key for key in value if key not in (*required, *optional)]:
-        raise error(f"{what} has the unknown key {brief(unknown[0])}; its keys are {choices([*required, *optional])}")
+        raise error(
+            f"{what} has the unknown key {brief(unknown[0])}; its keys are {choices([*required, *optional])}"
+        )
     if missing := [key for key in required if key not in value]:
         raise error(f"{what} lacks {choices(missing)}")
     return value

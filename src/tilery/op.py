@@ -4,7 +4,24 @@ from tilery.graph.builder import constant, graph, inputs, outputs, tensor
 from tilery.graph.ops.contraction import einsum, matmul
 from tilery.graph.ops.custom import compute, reduce_axis
 from tilery.graph.ops.elementwise import (
-    add, cast, div, equal, erf, exp, gelu, log, maximum, minimum, mul, not_equal, relu, sigmoid, sqrt, sub, tanh, where,
+    add,
+    cast,
+    div,
+    equal,
+    erf,
+    exp,
+    gelu,
+    log,
+    maximum,
+    minimum,
+    mul,
+    not_equal,
+    relu,
+    sigmoid,
+    sqrt,
+    sub,
+    tanh,
+    where,
 )
 from tilery.graph.ops.movement import pad, pad2d, reshape, transpose, unpad
 from tilery.graph.ops.reduction import max_, mean, min_, sum_

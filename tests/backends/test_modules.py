@@ -16,20 +16,30 @@ def test_the_objects_know_where_they_came_from():
     module = compiler.compile(backend.get_scheduler().schedule())
     assert compiler.backend is backend is backend.get_scheduler().backend
     assert module.get_evaluator().module is module is module.get_executor().module
-    assert (module.name, module.payload_name, module.file_type, module.file_name) == ("matmul", "matmul", "shlib", "matmul.so")
+    assert (module.name, module.payload_name, module.file_type, module.file_name) == (
+        "matmul",
+        "matmul",
+        "shlib",
+        "matmul.so",
+    )
     assert isinstance(backend, tilery.Backend) and isinstance(module, tilery.Module)
 
 
 def test_an_evaluator_gives_one_time_for_each_repeat():
     module = tilery.compile(matmul_backend().graph)
-    seconds, code, message = module.get_evaluator(repeat=3, number=2, min_repeat_ms=1, validate=True).evaluate()
+    seconds, code, message = module.get_evaluator(
+        repeat=3, number=2, min_repeat_ms=1, validate=True
+    ).evaluate()
     assert (len(seconds), code, message) == (3, 0, "")
     assert min(seconds) > 0
 
 
 def test_an_executor_fills_the_given_outputs():
     a, b, c = integers((40, 16)), integers((16, 24)), np.zeros((40, 24), "f")
-    assert tilery.compile(matmul_backend().graph).get_executor(validate=True, parameters=([a, b], [c])).execute() == 0
+    assert (
+        tilery.compile(matmul_backend().graph).get_executor(validate=True, parameters=([a, b], [c])).execute()
+        == 0
+    )
     np.testing.assert_array_equal(c, a @ b)
 
 
@@ -41,7 +51,15 @@ def softmax(x):
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16", "float32", "float64"])
 @pytest.mark.parametrize(
     "function",
-    [O.sum, O.log, softmax, O.gelu, lambda x: x * x - x, lambda x: O.gelu(x @ O.transpose(x) * 0.1), lambda x: O.mean(x * x, 1)],
+    [
+        O.sum,
+        O.log,
+        softmax,
+        O.gelu,
+        lambda x: x * x - x,
+        lambda x: O.gelu(x @ O.transpose(x) * 0.1),
+        lambda x: O.mean(x * x, 1),
+    ],
 )
 def test_validation_accepts_honest_rounding(function, dtype):
     with O.graph() as builder:
@@ -77,11 +95,15 @@ def test_validation_sees_an_output_that_was_not_written(dtype, monkeypatch):
 
 def test_every_stage_can_be_printed_or_dumped(tmp_path, monkeypatch, capsys):
     monkeypatch.setenv("TILERY_DUMP", str(tmp_path))
-    matmul_backend().get_compiler(print_source_ir=True, print_transformed_ir=True, print_assembly=True).compile()
+    matmul_backend().get_compiler(
+        print_source_ir=True, print_transformed_ir=True, print_assembly=True
+    ).compile()
     printed = capsys.readouterr().out
     assert printed.index(" in vector(") < printed.index("[lanes(") < printed.index("tilery_main:")
     names = sorted(path.name.split(".", 2)[2] for path in tmp_path.iterdir())
-    assert {"graph.txt", "structured.txt", "vectorize.txt", "memory.txt", "source.ll", "assembly.s"} <= set(names)
+    assert {"graph.txt", "structured.txt", "vectorize.txt", "memory.txt", "source.ll", "assembly.s"} <= set(
+        names
+    )
 
 
 @pytest.mark.parametrize(
@@ -90,11 +112,17 @@ def test_every_stage_can_be_printed_or_dumped(tmp_path, monkeypatch, capsys):
         (lambda backend: tilery.compile(backend.graph, backend="gcc"), "the back ends are 'llvm'"),
         (lambda backend: tilery.compile(backend.graph, device="gpu"), "unknown device 'gpu'"),
         (lambda backend: tilery.compile(backend), "expected a Graph"),
-        (lambda backend: tilery.compile(backend.graph, schedule=backend.get_scheduler()), "expected a Schedule"),
+        (
+            lambda backend: tilery.compile(backend.graph, schedule=backend.get_scheduler()),
+            "expected a Schedule",
+        ),
         (lambda backend: backend.get_compiler(shared_lib=True, executable=True), "not both"),
         (lambda backend: backend.get_compiler(optimise=True), "unexpected keyword"),
         (lambda backend: tilery.compile(backend.graph).get_evaluator(repeat=0), "repeat must be"),
-        (lambda backend: tilery.compile(backend.graph).get_executor(parameters=[1, 2, 3]), "parameters must be"),
+        (
+            lambda backend: tilery.compile(backend.graph).get_executor(parameters=[1, 2, 3]),
+            "parameters must be",
+        ),
     ],
 )
 def test_a_bad_option_is_refused(mistake, message):

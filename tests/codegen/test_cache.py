@@ -29,7 +29,9 @@ def folder(tmp_path, monkeypatch):
 @pytest.fixture
 def builds(monkeypatch):
     targets, original = [], machine.object_code
-    monkeypatch.setattr(machine, "object_code", lambda text, target: targets.append(target.cpu) or original(text, target))
+    monkeypatch.setattr(
+        machine, "object_code", lambda text, target: targets.append(target.cpu) or original(text, target)
+    )
     return targets
 
 
@@ -43,7 +45,9 @@ def test_an_equal_graph_is_built_once(folder, builds):
     assert len(builds) == 1
 
 
-@pytest.mark.parametrize("damage", [lambda data: b"", lambda data: data[:-9], lambda data: data[:200] + b"\xcc" * 64 + data[264:]])
+@pytest.mark.parametrize(
+    "damage", [lambda data: b"", lambda data: data[:-9], lambda data: data[:200] + b"\xcc" * 64 + data[264:]]
+)
 def test_a_damaged_entry_is_rebuilt(damage, folder, builds):
     compile_and_check()
     (entry,) = folder.iterdir()

@@ -16,7 +16,11 @@ FOREIGN = "neoverse-n1" if host().architecture == "x86_64" else "haswell"
 def innermost_loops(assembly):
     """Basic blocks that jump to their own label."""
     parts = re.split(r"^(\.?LBB\w+):", assembly, flags=re.MULTILINE)
-    return [body.split(f"{label}\n")[0] for label, body in zip(parts[1::2], parts[2::2], strict=True) if f"{label}\n" in body]
+    return [
+        body.split(f"{label}\n")[0]
+        for label, body in zip(parts[1::2], parts[2::2], strict=True)
+        if f"{label}\n" in body
+    ]
 
 
 @pytest.mark.parametrize(
@@ -37,13 +41,21 @@ def test_the_gemm_kernel_fills_the_registers_without_spilling(cpu, multiply, acc
 
 
 def test_baseline_code_has_no_avx():
-    assert not re.search(r"^\s+v\w+\s", matmul_backend(99, 99, 99, "float16").get_compiler(cpu="x86-64").compile().assembly(), re.MULTILINE)
+    assert not re.search(
+        r"^\s+v\w+\s",
+        matmul_backend(99, 99, 99, "float16").get_compiler(cpu="x86-64").compile().assembly(),
+        re.MULTILINE,
+    )
 
 
 def test_code_for_another_architecture_is_refused_not_executed(monkeypatch):
     monkeypatch.setenv("TILERY_CPU", FOREIGN)
     module = tilery.compile(matmul_backend(2, 2, 2).graph)
-    for use in (lambda: module(np.eye(2, dtype="f"), np.eye(2, dtype="f")), module.get_evaluator, module.get_executor):
+    for use in (
+        lambda: module(np.eye(2, dtype="f"), np.eye(2, dtype="f")),
+        module.get_evaluator,
+        module.get_executor,
+    ):
         with pytest.raises(tilery.CompileError, match=f"'{FOREIGN}' cannot run here"):
             use()
 

@@ -54,7 +54,11 @@ def test_version_1_opens_whole():
 
 @pytest.mark.parametrize(
     "spelling",
-    [str.encode, lambda text: text.replace("\n", "\r\n").encode("utf-8-sig"), lambda text: text.encode("utf-16")],
+    [
+        str.encode,
+        lambda text: text.replace("\n", "\r\n").encode("utf-8-sig"),
+        lambda text: text.encode("utf-16"),
+    ],
 )
 def test_a_file_in_the_layout_of_xtc_loads_however_it_is_saved(spelling, tmp_path):
     x, w = integers((1, 5, 5, 2)), integers((3, 3, 2, 4))

@@ -21,7 +21,9 @@ def test_bias_activation_and_residual_ride_on_the_accumulator():
 
 def test_a_result_that_one_chain_reads_twice_is_still_fused():
     a = integers((20, 20))
-    assert kernels(check(lambda a: (lambda y: y * O.relu(y))(a @ a), [a], (a @ a) * np.maximum(a @ a, 0))) == 1
+    assert (
+        kernels(check(lambda a: (lambda y: y * O.relu(y))(a @ a), [a], (a @ a) * np.maximum(a @ a, 0))) == 1
+    )
 
 
 @pytest.mark.parametrize(
@@ -53,7 +55,11 @@ def test_fusion_keeps_the_rounding_of_a_narrow_intermediate():
 def test_a_sixteen_megabyte_intermediate():
     column, row = integers((2048, 1)), integers((1, 2048))
     product = column @ row
-    module = check(lambda a, b: (lambda y: (O.sum(y, 0), O.max(y, 1)))(a @ b), [column, row], (product.sum(0), product.max(1)))
+    module = check(
+        lambda a, b: (lambda y: (O.sum(y, 0), O.max(y, 1)))(a @ b),
+        [column, row],
+        (product.sum(0), product.max(1)),
+    )
     assert "scratch: 16.0 MiB" in module.explain()
 
 
@@ -98,7 +104,10 @@ STEPS = [
     (lambda x, y: x @ y, np.matmul),
     (lambda x, y: x - O.max(y, 1, keepdims=True), lambda x, y: x - y.max(1, keepdims=True)),
     (lambda x, y: O.sum(x, 0) * y, lambda x, y: x.sum(0) * y),
-    (lambda x, y: O.pad(O.unpad(x, (2, 1)), (0, 3), 5), lambda x, y: np.pad(x[2:-1, 2:-1], (0, 3), constant_values=5)),
+    (
+        lambda x, y: O.pad(O.unpad(x, (2, 1)), (0, 3), 5),
+        lambda x, y: np.pad(x[2:-1, 2:-1], (0, 3), constant_values=5),
+    ),
     (
         lambda x, y: O.reshape(O.transpose(O.reshape(x, (9, -1))), (18, 18)),
         lambda x, y: x.reshape(9, -1).T.reshape(18, 18),
@@ -111,7 +120,9 @@ def test_a_random_graph_equals_numpy(seed):
     def network(side, *values):
         generator, values = random.Random(seed), list(values)
         for _ in range(generator.randint(2, 9)):
-            values.append(generator.choice(STEPS)[side](generator.choice(values[-2:]), generator.choice(values)))
+            values.append(
+                generator.choice(STEPS)[side](generator.choice(values[-2:]), generator.choice(values))
+            )
         return values[-1], generator.choice(values)
 
     x, y, w = (integers((18, 18), "int64", number) for number in range(3))

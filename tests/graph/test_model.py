@@ -40,11 +40,19 @@ def test_inputs_and_outputs_can_be_chosen():
 
 def test_operations_describe_their_dimensions_and_accesses():
     matmul = O.matmul(O.tensor(("M", 5), "float32"), O.tensor((5, 3), "float32")).operation
-    assert (matmul.dims, matmul.dims_kind("P"), matmul.dims_kind("R")) == ({"i": "M", "j": 3, "k": 5}, ["i", "j"], ["k"])
+    assert (matmul.dims, matmul.dims_kind("P"), matmul.dims_kind("R")) == (
+        {"i": "M", "j": 3, "k": 5},
+        ["i", "j"],
+        ["k"],
+    )
     assert matmul.accesses_maps == (("i", "j", "k"), (("i", "k"), ("k", "j")), (("i", "j"),))
     image = O.tensor((1, 9, 9, 3), "float32")
     conv = O.conv2d(image, O.tensor((3, 3, 3, 8), "float32"), stride=(2, 1)).operation
-    assert conv.accesses_maps == (tuple("bhwfrsc"), (("b", "h*2+r", "w+s", "c"), tuple("rscf")), (tuple("bhwf"),))
+    assert conv.accesses_maps == (
+        tuple("bhwfrsc"),
+        (("b", "h*2+r", "w+s", "c"), tuple("rscf")),
+        (tuple("bhwf"),),
+    )
     assert conv.attrs["stride"] == (2, 1)
     assert O.relu(image).operation.dims == {"i": 243}
     assert list(O.pad2d(image, 1).operation.dims) == list("bhwc")
@@ -135,7 +143,11 @@ def test_a_mistake_is_named_at_the_call(mistake, message):
 
 
 def test_an_unknown_keyword_is_never_swallowed():
-    for call in (lambda: O.relu(X, treshold=1), lambda: O.tensor((1,), "int8", layout=0), lambda: O.add(X, X, axis=0)):
+    for call in (
+        lambda: O.relu(X, treshold=1),
+        lambda: O.tensor((1,), "int8", layout=0),
+        lambda: O.add(X, X, axis=0),
+    ):
         with pytest.raises(TypeError, match="unexpected keyword"):
             call()
 

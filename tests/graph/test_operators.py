@@ -19,12 +19,22 @@ DTYPES = ["float16", ml_dtypes.bfloat16, "float32", "float64", *INTEGERS]
 @pytest.mark.parametrize("cpu", RUNNABLE_CPUS)
 @pytest.mark.parametrize(
     ("m", "n", "k"),
-    [(509, 1000, 384), (200, 300, 1100), (1, 1000, 700), (8, 770, 300), (49, 520, 600), (700, 1, 300), (300, 3, 200)],
+    [
+        (509, 1000, 384),
+        (200, 300, 1100),
+        (1, 1000, 700),
+        (8, 770, 300),
+        (49, 520, 600),
+        (700, 1, 300),
+        (300, 3, 200),
+    ],
 )
 def test_matmul_in_each_regime_of_the_default_schedule(m, n, k, cpu):
     a, b, bias = integers((m, k)), integers((k, n), seed=1), integers((n,))
     check(O.matmul, [a, b], a @ b, cpu=cpu)
-    check(lambda a, b: O.relu(a @ O.transpose(b) + bias), [a, b.T.copy()], np.maximum(a @ b + bias, 0), cpu=cpu)
+    check(
+        lambda a, b: O.relu(a @ O.transpose(b) + bias), [a, b.T.copy()], np.maximum(a @ b + bias, 0), cpu=cpu
+    )
     check(lambda a: O.transpose(a) @ O.constant(b), [a.T.copy()], a @ b, cpu=cpu)
 
 
@@ -55,7 +65,11 @@ def test_matmul_in_every_dtype(dtype):
 @pytest.mark.parametrize("dtype", ["float16", ml_dtypes.bfloat16])
 def test_narrow_floats_accumulate_in_float32(dtype):
     ones = np.ones((3, 8192), dtype)
-    check(lambda x: (x @ O.transpose(x), O.sum(x, 1)), [ones], (np.full((3, 3), 8192, dtype), np.full(3, 8192, dtype)))
+    check(
+        lambda x: (x @ O.transpose(x), O.sum(x, 1)),
+        [ones],
+        (np.full((3, 3), 8192, dtype), np.full(3, 8192, dtype)),
+    )
 
 
 def test_eight_bit_products_do_not_wrap():
@@ -82,21 +96,31 @@ def test_eight_bit_products_do_not_wrap():
 )
 def test_conv2d(shape, window, filters, options, constant):
     x, w = integers(shape), integers((*window, shape[3] // options.get("groups", 1), filters), seed=1)
-    expected = F.conv2d(torch.from_numpy(x).permute(0, 3, 1, 2).double(), torch.from_numpy(w).permute(3, 2, 0, 1).double(), **options)
+    expected = F.conv2d(
+        torch.from_numpy(x).permute(0, 3, 1, 2).double(),
+        torch.from_numpy(w).permute(3, 2, 0, 1).double(),
+        **options,
+    )
     inputs = [x] if constant else [x, w]
     check(lambda x, w=w: O.conv2d(x, w, **options), inputs, expected.permute(0, 2, 3, 1).float().numpy())
 
 
 def test_conv2d_with_uneven_padding():
     x, w = integers((1, 6, 7, 3)), integers((3, 2, 3, 5), seed=1)
-    check(lambda x, w: O.conv2d(x, w, padding=(0, 2, 1, 0)), [x, w], references.conv2d(x, w, padding=((0, 2), (1, 0))))
+    check(
+        lambda x, w: O.conv2d(x, w, padding=(0, 2, 1, 0)),
+        [x, w],
+        references.conv2d(x, w, padding=((0, 2), (1, 0))),
+    )
 
 
 @pytest.mark.parametrize("name", ["max_pool2d", "avg_pool2d"])
 @pytest.mark.parametrize("arguments", [(2,), (3, 2, 1), ((2, 3), (1, 2)), (29,)])
 def test_pooling(name, arguments):
     x = normal((2, 29, 29, 70)) - 3
-    expected = getattr(F, name)(torch.from_numpy(x).permute(0, 3, 1, 2), *arguments).permute(0, 2, 3, 1).numpy()
+    expected = (
+        getattr(F, name)(torch.from_numpy(x).permute(0, 3, 1, 2), *arguments).permute(0, 2, 3, 1).numpy()
+    )
     check(lambda x: getattr(O, name)(x, *arguments), [x], expected, 1e-5)
 
 
@@ -148,7 +172,15 @@ def test_arithmetic_in_every_dtype(dtype):
     expected = (a + b, a - b, a * b, quotient, np.maximum(a, b), np.minimum(a, b), np.where(a < b, a, b))
 
     def function(a, b):
-        return O.add(a, b), O.sub(a, b), O.mul(a, b), O.div(a, b), O.maximum(a, b), O.minimum(a, b), O.where(a < b, a, b)
+        return (
+            O.add(a, b),
+            O.sub(a, b),
+            O.mul(a, b),
+            O.div(a, b),
+            O.maximum(a, b),
+            O.minimum(a, b),
+            O.where(a < b, a, b),
+        )
 
     check(function, [a, b], expected)
 
@@ -171,7 +203,11 @@ def test_python_operators_promote_as_numpy_does(name, dtype):
 @pytest.mark.parametrize(("dtype", "tolerance"), [("float16", 2e-3), ("float32", 1e-6), ("float64", 1e-14)])
 def test_unary_functions(name, dtype, tolerance):
     x = normal((7, 33), dtype) * 3
-    expected = (F.gelu if name == "gelu" else getattr(torch, name))(torch.from_numpy(x).double()).numpy().astype(dtype)
+    expected = (
+        (F.gelu if name == "gelu" else getattr(torch, name))(torch.from_numpy(x).double())
+        .numpy()
+        .astype(dtype)
+    )
     check(getattr(O, name), [x], expected, tolerance)
 
 
@@ -179,7 +215,11 @@ def test_casts_between_all_dtypes():
     targets = [*DTYPES, "bool"]
     for source in targets:
         x = np.abs(integers((37,))).astype(source)
-        check(lambda x: tuple(O.cast(x, dtype) for dtype in targets), [x], tuple(x.astype(np.float64).astype(dtype) for dtype in targets))
+        check(
+            lambda x: tuple(O.cast(x, dtype) for dtype in targets),
+            [x],
+            tuple(x.astype(np.float64).astype(dtype) for dtype in targets),
+        )
 
 
 @pytest.mark.parametrize("name", ["sum", "mean", "max", "min"])
@@ -187,7 +227,12 @@ def test_casts_between_all_dtypes():
 @pytest.mark.parametrize(("dtype", "keepdims"), [("float32", False), ("int8", True), ("bool", False)])
 def test_reductions(name, axis, dtype, keepdims):
     x = integers((5, 67, 300), dtype)
-    check(lambda x: getattr(O, name)(x, axis, keepdims), [x], getattr(np, name)(x, axis, keepdims=keepdims), 1e-6)
+    check(
+        lambda x: getattr(O, name)(x, axis, keepdims),
+        [x],
+        getattr(np, name)(x, axis, keepdims=keepdims),
+        1e-6,
+    )
 
 
 def test_extremes_propagate_nan_and_are_not_padded_with_zero():
@@ -198,7 +243,11 @@ def test_extremes_propagate_nan_and_are_not_padded_with_zero():
 
 def test_a_tail_does_not_turn_infinity_into_nan():
     a, b = np.full((7, 19), np.inf, np.float32), np.ones((19, 21), np.float32)
-    check(lambda a, b: (a @ b, O.einsum("ik,ik->i", a, a)), [a, b], (np.full((7, 21), np.inf, "f"), np.full(7, np.inf, "f")))
+    check(
+        lambda a, b: (a @ b, O.einsum("ik,ik->i", a, a)),
+        [a, b],
+        (np.full((7, 21), np.inf, "f"), np.full(7, np.inf, "f")),
+    )
 
 
 def test_a_long_sum_stays_accurate():
@@ -209,7 +258,11 @@ def test_a_long_sum_stays_accurate():
 def test_scalars_and_empty_tensors():
     scalar, empty = np.array(-2, np.float32), normal((0, 3))
     expected = np.maximum(scalar, 0), scalar * empty, empty.sum(0), empty.sum(1), scalar.reshape(1, 1)
-    check(lambda s, e: (O.relu(s), s * e, O.sum(e, 0), O.sum(e, 1), O.reshape(s, (1, 1))), [scalar, empty], expected)
+    check(
+        lambda s, e: (O.relu(s), s * e, O.sum(e, 0), O.sum(e, 1), O.reshape(s, (1, 1))),
+        [scalar, empty],
+        expected,
+    )
 
 
 @pytest.mark.parametrize(
@@ -235,7 +288,9 @@ def test_a_users_operator_with_a_reduction_and_an_epilogue():
     a, b, k = normal((50, 30)), normal((70, 30), seed=1), O.reduce_axis(30)
 
     def distances(a, b):
-        return O.compute((50, 70), lambda i, j: O.sqrt(O.sum((a[i, k] - b[j, k]) * (a[i, k] - b[j, k]), axis=k)))
+        return O.compute(
+            (50, 70), lambda i, j: O.sqrt(O.sum((a[i, k] - b[j, k]) * (a[i, k] - b[j, k]), axis=k))
+        )
 
     check(distances, [a, b], np.linalg.norm(a[:, None] - b, axis=2), 1e-5)
 
@@ -244,7 +299,9 @@ def test_a_users_operator_with_conditions_on_indices():
     x = normal((20, 20))
 
     def function(x):
-        return O.compute((20, 20), lambda i, j: O.where(i == j, i, O.where((j > 0) & (i > j), x[i, j - 1], 0)))
+        return O.compute(
+            (20, 20), lambda i, j: O.where(i == j, i, O.where((j > 0) & (i > j), x[i, j - 1], 0))
+        )
 
     shifted = np.tril(np.pad(x, ((0, 0), (1, 0)))[:, :-1], -1)
     check(function, [x], shifted + np.diag(np.arange(20, dtype=np.float32)))

@@ -49,7 +49,15 @@ WRITABLE_FORMS = [
 
 
 @pytest.mark.parametrize(
-    "form", [*WRITABLE_FORMS, read_only, OnlyDLPack, memoryview, tilery.Tensor, lambda array: torch.tensor(array).requires_grad_()]
+    "form",
+    [
+        *WRITABLE_FORMS,
+        read_only,
+        OnlyDLPack,
+        memoryview,
+        tilery.Tensor,
+        lambda array: torch.tensor(array).requires_grad_(),
+    ],
 )
 def test_any_form_of_input(form, matmul):
     assert_matches(matmul(form(A), form(B)), A @ B)
@@ -146,7 +154,9 @@ def test_symbolic_sizes_are_specialised_per_call_in_a_bounded_cache(monkeypatch)
     first = module.specialised([A[:3], A[0, :3]])
     assert module.specialised([B[:3], B[0, :3]]) is first
     for n in (3, 0, 17):
-        assert_matches(module(A[:n], A[0, :n]), np.pad(A[:n] @ B + A[0, :n, None], ((1, 1), (0, 0))).reshape(-1, 5, 6))
+        assert_matches(
+            module(A[:n], A[0, :n]), np.pad(A[:n] @ B + A[0, :n, None], ((1, 1), (0, 0))).reshape(-1, 5, 6)
+        )
     assert module.specialised([A[:3], A[0, :3]]) is not first
     with pytest.raises(tilery.ArgumentError, match="while N is 3 elsewhere"):
         module(A[:3], A[0, :4])

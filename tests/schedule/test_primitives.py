@@ -22,7 +22,11 @@ def compiled(s, inputs=(A, B), expected=A @ B):
 
 
 def loops(s):
-    return [line.strip().split(":")[0] for line in str(s.schedule()).splitlines() if line.strip().startswith("for")]
+    return [
+        line.strip().split(":")[0]
+        for line in str(s.schedule()).splitlines()
+        if line.strip().startswith("for")
+    ]
 
 
 def test_no_directive_is_the_plain_nest():
@@ -36,7 +40,12 @@ def test_tile_sizes_are_extents_and_follow_their_dimension():
     s = matmul_backend(64).get_scheduler()
     s.set_dims(["m", "n", "r"])
     s.strip_mine("m", {"m1": 16, "m2": 4})
-    assert loops(s)[:4] == ["for m in range(0, 64, 16)", "for m1 in range(0, 16, 4)", "for m2 in range(4)", "for n in range(24)"]
+    assert loops(s)[:4] == [
+        "for m in range(0, 64, 16)",
+        "for m1 in range(0, 16, 4)",
+        "for m2 in range(4)",
+        "for n in range(24)",
+    ]
 
 
 def test_a_three_way_split_with_each_way_to_name_a_root():
@@ -46,7 +55,9 @@ def test_a_three_way_split_with_each_way_to_name_a_root():
     s.vectorize(["j"], root="./low")
     s.interchange(["j"], root="C/middle")
     s.unroll({"i": 3}, root="high")
-    assert [loop for loop in loops(s) if " i " in loop] == [f"for i in range({extent})" for extent in (8, 12, 20)]
+    assert [loop for loop in loops(s) if " i " in loop] == [
+        f"for i in range({extent})" for extent in (8, 12, 20)
+    ]
     compiled(s)
 
 
@@ -145,7 +156,9 @@ def test_a_schedule_is_a_snapshot_and_a_refused_directive_changes_nothing():
 
 def test_a_default_schedule_prints_as_python_that_gives_the_same_code():
     w = integers((3, 3, 8, 40))
-    graph = graph_of(lambda x: O.sum(O.relu(O.conv2d(O.pad2d(x, 1), w, name="conv")), 1), integers((2, 9, 9, 8)))
+    graph = graph_of(
+        lambda x: O.sum(O.relu(O.conv2d(O.pad2d(x, 1), w, name="conv")), 1), integers((2, 9, 9, 8))
+    )
     scope = {"backend": Backend(graph)}
     exec(scope["backend"].default_schedule().source(), scope)
     replayed = tilery.compile(graph, schedule=scope["s"].schedule())
@@ -154,7 +167,10 @@ def test_a_default_schedule_prints_as_python_that_gives_the_same_code():
 
 def test_an_einsum_gets_the_schedule_of_the_matmul_that_it_is():
     a, b = integers((300, 200)), integers((200, 100))
-    einsum, matmul = (Backend(graph_of(f, a, b)).default_schedule() for f in (lambda *xs: O.einsum("ik,kj->ij", *xs), O.matmul))
+    einsum, matmul = (
+        Backend(graph_of(f, a, b)).default_schedule()
+        for f in (lambda *xs: O.einsum("ik,kj->ij", *xs), O.matmul)
+    )
     assert einsum.source() == matmul.source()
     assert "pack_at" in einsum.source()
 
@@ -187,13 +203,22 @@ def test_a_saved_schedule_of_version_1_opens_whole():
         (lambda s: s.tile("i", {"i1": 2, "i2": 4}), "must not grow"),
         (lambda s: s.interchange(["i", "j"]), "lacks 'k'"),
         (lambda s: s.interchange(["i", "j", "k", "i"]), "'i' is repeated"),
-        (lambda s: (s.tile("i", {"i1": 2}), s.interchange(["i1", "i", "j", "k"])), "'i1' must be inside its parent 'i'"),
+        (
+            lambda s: (s.tile("i", {"i1": 2}), s.interchange(["i1", "i", "j", "k"])),
+            "'i1' must be inside its parent 'i'",
+        ),
         (lambda s: (s.interchange(["i", "j", "k"]), s.tile("i", {"i1": 2})), "lacks 'i1'"),
         (lambda s: s.split("i", {"a": 0, "b": 40}), "cut at 40 is out of range"),
         (lambda s: s.split("i", {"a": 0, "b": 9, "c": 9}), "must ascend from 0"),
-        (lambda s: (s.split("i", {"a": 0, "b": 9}), s.split("i", {"c": 0, "d": 9}, "a")), "cut at 9 is out of range"),
+        (
+            lambda s: (s.split("i", {"a": 0, "b": 9}), s.split("i", {"c": 0, "d": 9}, "a")),
+            "cut at 9 is out of range",
+        ),
         (lambda s: (s.split("i", {"a": 0, "b": 9}), s.interchange(["a", "b", "j", "k"])), "must come last"),
-        (lambda s: (s.split("i", {"a": 0}), s.interchange(["j", "a"]), s.unroll({"j": 2}, "a")), "loop of an outer root"),
+        (
+            lambda s: (s.split("i", {"a": 0}), s.interchange(["j", "a"]), s.unroll({"j": 2}, "a")),
+            "loop of an outer root",
+        ),
         (lambda s: s.vectorize(["j"]), "'j' must be innermost"),
         (lambda s: s.vectorize("j"), "expected a list"),
         (lambda s: s.vectorize_reduction("j"), "the reduction axes are 'k'"),
@@ -223,7 +248,9 @@ def test_a_mistake_is_named(mistake, message):
 def test_an_unroll_that_would_explode_is_refused():
     s = matmul_backend(4096, 4096, 4096).get_scheduler()
     s.unroll({"i": 4096, "j": 4096})
-    with pytest.raises(tilery.ScheduleError, match=r"'i' \(4096 copies\) × 'j' \(4096 copies\) exceeds the limit"):
+    with pytest.raises(
+        tilery.ScheduleError, match=r"'i' \(4096 copies\) × 'j' \(4096 copies\) exceeds the limit"
+    ):
         s.schedule()
 
 
@@ -252,7 +279,12 @@ def test_the_declarative_form_as_a_dict_and_as_yaml():
     descript_scheduler(first, "C", ["I", "J", "K"], SPEC)
     descript_scheduler(second, "C", ["I", "J", "K"], YAML)
     assert first.schedule() == second.schedule()
-    assert loops(first)[:4] == ["for J in range(0, 24, 16)", "for K in range(0, 16, 8)", "for I in range(0, 12, 4)", "for K#8 in range(8)"]
+    assert loops(first)[:4] == [
+        "for J in range(0, 24, 16)",
+        "for K in range(0, 16, 8)",
+        "for I in range(0, 12, 4)",
+        "for K#8 in range(8)",
+    ]
     compiled(first)
 
 

@@ -44,7 +44,11 @@ def test_the_default_schedule_of_a_random_problem_equals_numpy(seed):
     case = random_case(generator)
     print(case.graph)
     assert_matches(case.graph.forward(case.inputs)[0].numpy(), case.expected)
-    check_module(Backend(case.graph).get_compiler(cpu=generator.choice(RUNNABLE_CPUS)).compile(), case.inputs, case.expected)
+    check_module(
+        Backend(case.graph).get_compiler(cpu=generator.choice(RUNNABLE_CPUS)).compile(),
+        case.inputs,
+        case.expected,
+    )
 
 
 def small_cases(count):
@@ -64,7 +68,10 @@ def test_every_access_stays_inside_its_buffer_at_both_levels():
         lowered = lower_graph(case.graph, scheduler.schedule().plans, target)
         for program in (lowered.program, pipeline.lower(lowered.program, target)):
             arrays = dict(zip(lowered.inputs, case.inputs, strict=True)) | lowered.constants
-            arrays |= {buffer: np.full(buffer.shape, 99, buffer.dtype.numpy) for buffer in lowered.outputs + lowered.derived}
+            arrays |= {
+                buffer: np.full(buffer.shape, 99, buffer.dtype.numpy)
+                for buffer in lowered.outputs + lowered.derived
+            }
             for entry in filter(None, (program.prepare, program.main)):
                 interpreter.run(entry, [arrays[buffer] for buffer in entry.parameters])
             assert_matches(arrays[lowered.outputs[0]], case.expected)

@@ -20,7 +20,9 @@ class Case:
 
 
 def _size(random, most=40):
-    return random.choice([1, 2, 3, random.randint(1, most), random.randint(1, most), random.randint(most // 2, most)])
+    return random.choice(
+        [1, 2, 3, random.randint(1, most), random.randint(1, most), random.randint(most // 2, most)]
+    )
 
 
 def _case(function, inputs, expected, **traits):
@@ -40,7 +42,12 @@ def matmul(random):
 
 def layer(random):
     m, n, k = _size(random), _size(random, 70), _size(random)
-    a, b, bias, residual = integers((m, k)), integers((n, k), seed=1), integers((n,)), integers((m, n), seed=2)
+    a, b, bias, residual = (
+        integers((m, k)),
+        integers((n, k), seed=1),
+        integers((n,)),
+        integers((m, n), seed=2),
+    )
 
     def function(a, b, bias, residual):
         return O.relu(O.matmul(O.relu(a), O.transpose(b), name="N") + bias, 1) + residual
@@ -58,7 +65,11 @@ def chained_matmuls(random):
 def convolution(random):
     window, stride, dilation = ((random.randint(1, most), random.randint(1, most)) for most in (3, 2, 2))
     padding = tuple((random.randint(0, 2), random.randint(0, 1)) for _ in range(2))
-    groups, channels, filters = random.choice([1, 1, 2, 5]), _size(random, 6), random.choice([1, 3, 4, 16, 18])
+    groups, channels, filters = (
+        random.choice([1, 1, 2, 5]),
+        _size(random, 6),
+        random.choice([1, 3, 4, 16, 18]),
+    )
     x = integers((random.randint(1, 2), random.randint(5, 9), random.randint(5, 12), channels * groups))
     w = integers((*window, channels, filters * groups), seed=1)
     producer, constant = random.choice([None, "pad", "relu", "conv"]), random.random() < 0.4
@@ -66,7 +77,11 @@ def convolution(random):
     source = {"relu": np.maximum(x, 1), "conv": references.conv2d(x, mix)}.get(producer, x)
 
     def function(x, weights):
-        made = {"pad": lambda: O.pad2d(x, padding), "relu": lambda: O.relu(x, 1), "conv": lambda: O.conv2d(x, mix)}
+        made = {
+            "pad": lambda: O.pad2d(x, padding),
+            "relu": lambda: O.relu(x, 1),
+            "conv": lambda: O.conv2d(x, mix),
+        }
         x = made[producer]() if producer else x
         margins = 0 if producer == "pad" else padding
         return O.relu(O.conv2d(x, w if constant else weights, stride, margins, dilation, groups, name="N"))
@@ -84,7 +99,12 @@ def pooling(random):
 
 
 def reduction(random):
-    x = integers([_size(random, 50) for _ in range(random.randint(1, 3))], random.choice(["float32", "int16"])) - 4
+    x = (
+        integers(
+            [_size(random, 50) for _ in range(random.randint(1, 3))], random.choice(["float32", "int16"])
+        )
+        - 4
+    )
     axes = tuple(sorted(random.sample(range(x.ndim), random.randint(1, x.ndim))))
     kind = random.choice(["sum", "max", "min"])
     expected = getattr(np, kind)(x, axes) * 2
@@ -92,7 +112,9 @@ def reduction(random):
 
 
 def movement(random):
-    x = integers([_size(random) for _ in range(random.randint(1, 3))], random.choice(["float32", "uint8", "float64"]))
+    x = integers(
+        [_size(random) for _ in range(random.randint(1, 3))], random.choice(["float32", "uint8", "float64"])
+    )
     order = random.sample(range(x.ndim), x.ndim)
     margins = {axis: (random.randint(0, 3), random.randint(0, 3)) for axis in range(x.ndim)}
     padded = np.pad(x.transpose(order), list(margins.values()), constant_values=7)
@@ -113,7 +135,9 @@ def custom(random):
 
     def function(table, rows):
         return O.compute(
-            (n - 2, width), lambda i, j: O.sum(table[i + k, width - 1 - j] * k, k) + table[rows[i], j], name="N"
+            (n - 2, width),
+            lambda i, j: O.sum(table[i + k, width - 1 - j] * k, k) + table[rows[i], j],
+            name="N",
         )
 
     gathered = np.where(((rows >= 0) & (rows < n))[:, None], table[rows.clip(0, n - 1)], 0)
@@ -121,7 +145,18 @@ def custom(random):
     return _case(function, [table, rows], expected)
 
 
-FAMILIES = [matmul, matmul, layer, chained_matmuls, convolution, convolution, pooling, reduction, movement, custom]
+FAMILIES = [
+    matmul,
+    matmul,
+    layer,
+    chained_matmuls,
+    convolution,
+    convolution,
+    pooling,
+    reduction,
+    movement,
+    custom,
+]
 
 
 def random_case(random):

@@ -21,7 +21,13 @@ class Evaluator:
     """Made by `Module.get_evaluator`."""
 
     def __init__(
-        self, module: Module, repeat: int, number: int, min_repeat_ms: float, validate: bool, parameters: Parameters | None
+        self,
+        module: Module,
+        repeat: int,
+        number: int,
+        min_repeat_ms: float,
+        validate: bool,
+        parameters: Parameters | None,
     ) -> None:
         self._executor = Executor(module, validate, parameters)
         self._repeat = whole_number(repeat, "repeat", 1, _MAX_CALLS)
@@ -59,7 +65,9 @@ class Executor:
             self._inputs: Sequence[Any] = validation.random_inputs(self._executable.inputs)
             self._outputs: Sequence[Any] = [parameter.empty() for parameter in self._executable.outputs]
             return
-        if not isinstance(parameters, tuple | list) or [isinstance(part, tuple | list) for part in parameters] != [True, True]:
+        if not isinstance(parameters, tuple | list) or [
+            isinstance(part, tuple | list) for part in parameters
+        ] != [True, True]:
             raise ArgumentError(f"parameters must be ([inputs], [outputs]), got {brief(parameters)}")
         self._inputs, self._outputs = parameters
         self._executable = module.specialised(self._inputs).executable

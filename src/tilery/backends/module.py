@@ -132,12 +132,20 @@ class StaticModule(Module):
         code = Code(self.build.artifact, ["tilery_main", *["tilery_prepare"] * bool(lowered.derived)])
         arrays = dict(lowered.constants)
         if lowered.derived:
-            prepare = Executable(self.name, code, "tilery_prepare", _parameters(lowered.constants), _parameters(lowered.derived))
+            prepare = Executable(
+                self.name,
+                code,
+                "tilery_prepare",
+                _parameters(lowered.constants),
+                _parameters(lowered.derived),
+            )
             derived = [parameter.empty() for parameter in prepare.outputs]
             prepare.time(list(arrays.values()), derived, 1)
             arrays.update(zip(lowered.derived, derived, strict=True))
         bound = [arrays[buffer] for buffer in lowered.bound]
-        return Executable(self.name, code, "tilery_main", _parameters(lowered.inputs), _parameters(lowered.outputs), bound)
+        return Executable(
+            self.name, code, "tilery_main", _parameters(lowered.inputs), _parameters(lowered.outputs), bound
+        )
 
 
 def _parameters(buffers: Iterable[Buffer]) -> list[Parameter]:
@@ -147,7 +155,9 @@ def _parameters(buffers: Iterable[Buffer]) -> list[Parameter]:
 class SpecialisingModule(Module):
     """For a graph with symbolic sizes or untyped inputs: compiles for each new set, and keeps the recent ones."""
 
-    def __init__(self, graph: Graph, file: OutputFile, compile_static: Callable[[Graph], StaticModule]) -> None:
+    def __init__(
+        self, graph: Graph, file: OutputFile, compile_static: Callable[[Graph], StaticModule]
+    ) -> None:
         super().__init__(graph, file)
 
         def for_types(*types: tuple[tuple[int, ...], Any]) -> StaticModule:

@@ -21,13 +21,20 @@ from tilery.graph.graph import Graph
 from tilery.runtime.native import set_num_threads
 from tilery.schedule.scheduler import Schedule
 
-app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
+app = typer.Typer(
+    add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None
+)
 
 Target = Annotated[
-    str, typer.Argument(metavar="TARGET", help=f"A graph file, or one of {FORMS}. A shorthand may end in :DTYPE.")
+    str,
+    typer.Argument(metavar="TARGET", help=f"A graph file, or one of {FORMS}. A shorthand may end in :DTYPE."),
 ]
-ScheduleFile = Annotated[Path | None, typer.Option("--schedule", help="A schedule saved as JSON, instead of the default.")]
-Threads = Annotated[int | None, typer.Option("--threads", "-t", help="Instead of TILERY_NUM_THREADS, or every core.")]
+ScheduleFile = Annotated[
+    Path | None, typer.Option("--schedule", help="A schedule saved as JSON, instead of the default.")
+]
+Threads = Annotated[
+    int | None, typer.Option("--threads", "-t", help="Instead of TILERY_NUM_THREADS, or every core.")
+]
 Cpu = Annotated[str, typer.Option("--cpu", help="An LLVM CPU name, such as haswell or neoverse-n1.")]
 
 
@@ -39,7 +46,9 @@ def _show_version(wanted: bool) -> None:
 
 @app.callback()
 def _options(
-    version: Annotated[bool, typer.Option("--version", callback=_show_version, help="Show the version.")] = False,
+    version: Annotated[
+        bool, typer.Option("--version", callback=_show_version, help="Show the version.")
+    ] = False,
 ) -> None:
     """Compile, run, time and export tensor programs."""
 
@@ -47,21 +56,31 @@ def _options(
 @app.command()
 def run(
     target: Target,
-    inputs: Annotated[list[Path] | None, typer.Argument(help="A .npy file for each input; with none, random inputs.")] = None,
-    out: Annotated[list[Path] | None, typer.Option("--out", "-o", help="A .npy file; repeat it for each output.")] = None,
+    inputs: Annotated[
+        list[Path] | None, typer.Argument(help="A .npy file for each input; with none, random inputs.")
+    ] = None,
+    out: Annotated[
+        list[Path] | None, typer.Option("--out", "-o", help="A .npy file; repeat it for each output.")
+    ] = None,
     schedule: ScheduleFile = None,
     threads: Threads = None,
 ) -> None:
     """Run on arrays, and print or save the outputs."""
     graph = workload(target).graph
     if out and len({path.resolve() for path in out}) != len(graph.outputs):
-        raise ArgumentError(f"{graph.name} has {len(graph.outputs)} outputs; give -o with another file for each")
+        raise ArgumentError(
+            f"{graph.name} has {len(graph.outputs)} outputs; give -o with another file for each"
+        )
     if inputs and len(inputs) != len(graph.inputs):
         names = ", ".join(f"{node.name!r} ({node.type})" for node in graph.inputs_nodes)
-        raise ArgumentError(f"{graph.name} takes {len(graph.inputs)} inputs, got {len(inputs)}: they are {names}")
+        raise ArgumentError(
+            f"{graph.name} takes {len(graph.inputs)} inputs, got {len(inputs)}: they are {names}"
+        )
     module = _compile(graph, schedule, threads)
     if inputs:
-        arrays = [read_array(path, node.type.dtype) for path, node in zip(inputs, graph.inputs_nodes, strict=True)]
+        arrays = [
+            read_array(path, node.type.dtype) for path, node in zip(inputs, graph.inputs_nodes, strict=True)
+        ]
     else:
         arrays = random_inputs(module.specialised().executable.inputs)
         if arrays:
@@ -115,8 +134,12 @@ def explain(
 @app.command()
 def export(
     target: Target,
-    out: Annotated[Path | None, typer.Option("--out", "-o", help="A folder, or a path without suffix.")] = None,
-    executable: Annotated[bool, typer.Option("--executable", help="Write a program instead of a library.")] = False,
+    out: Annotated[
+        Path | None, typer.Option("--out", "-o", help="A folder, or a path without suffix.")
+    ] = None,
+    executable: Annotated[
+        bool, typer.Option("--executable", help="Write a program instead of a library.")
+    ] = False,
     cpu: Cpu = "native",
     schedule: ScheduleFile = None,
     threads: Threads = None,
@@ -149,7 +172,10 @@ def _say(text: str, *, error: bool = False) -> None:
     """Prints with control characters escaped, so that a name cannot drive the terminal."""
     plain = "".join(each if each.isprintable() or each in "\n\t" else repr(each)[1:-1] for each in text)
     stream = sys.stderr if error else sys.stdout
-    print(plain.encode(stream.encoding or "utf-8", "backslashreplace").decode(stream.encoding or "utf-8"), file=stream)
+    print(
+        plain.encode(stream.encoding or "utf-8", "backslashreplace").decode(stream.encoding or "utf-8"),
+        file=stream,
+    )
 
 
 def main() -> None:

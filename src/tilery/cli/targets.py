@@ -42,11 +42,17 @@ def _batch_matmul(dtype: str, b: int, m: int, n: int, k: int) -> NumpyVersion:
 
 def _linear(dtype: str, m: int, n: int, k: int) -> NumpyVersion:
     weights, bias = _weights(dtype, k, n), _weights(dtype, n)
-    O.add(O.matmul(O.tensor((m, k), dtype, "X"), O.constant(weights, "W"), name="C"), O.constant(bias, "bias"), name="Y")
+    O.add(
+        O.matmul(O.tensor((m, k), dtype, "X"), O.constant(weights, "W"), name="C"),
+        O.constant(bias, "bias"),
+        name="Y",
+    )
     return lambda x: x @ weights + bias
 
 
-def _conv2d(dtype: str, n: int, h: int, w: int, c: int, f: int, r: int, s: int, stride: int, padding: int) -> NumpyVersion:
+def _conv2d(
+    dtype: str, n: int, h: int, w: int, c: int, f: int, r: int, s: int, stride: int, padding: int
+) -> NumpyVersion:
     image = O.tensor((n, h, w, c), dtype, "X")
     weights = _weights(dtype, r, s, c, f)
     O.conv2d(image, O.constant(weights, "W"), stride, padding, name="Y")
@@ -96,7 +102,9 @@ def _from_shorthand(name: str, text: str) -> Workload:
     form = SHORTHANDS[name]
     sizes, *extras = text.split(":")
     numbers = re.split("[xX×]", sizes.strip())
-    if len(numbers) != len(form.sizes.split("x")) or not all(re.fullmatch(r"[0-9]{1,18}", number) for number in numbers):
+    if len(numbers) != len(form.sizes.split("x")) or not all(
+        re.fullmatch(r"[0-9]{1,18}", number) for number in numbers
+    ):
         raise ArgumentError(f"{name} takes the sizes {form.sizes}, as whole numbers; got {brief(sizes)}")
     dtype, options = "float32", dict(form.options)
     for extra in extras:

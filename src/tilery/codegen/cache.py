@@ -29,7 +29,14 @@ class Artifact:
 
 def cached(source: str, target: Target, build: Callable[[], Artifact]) -> Artifact:
     """The artifact stored for this source and target; built and stored if it is missing or damaged."""
-    identity = (source, target.cpu, target.triple, sorted(target.features), LLVM_VERSION, _compiler_identity())
+    identity = (
+        source,
+        target.cpu,
+        target.triple,
+        sorted(target.features),
+        LLVM_VERSION,
+        _compiler_identity(),
+    )
     key = hashlib.sha256(json.dumps(identity).encode()).hexdigest()
     path = config.cache_folder() / f"{key}{_SUFFIX}"
     artifact = _read(path)

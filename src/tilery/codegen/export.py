@@ -51,7 +51,11 @@ class Bundle:
 
 
 def check_symbol(name: str) -> None:
-    if not re.fullmatch(r"[A-Za-z_]\w*", name, re.ASCII) or name in _KEYWORDS or len(name) > MAX_SYMBOL_LENGTH:
+    if (
+        not re.fullmatch(r"[A-Za-z_]\w*", name, re.ASCII)
+        or name in _KEYWORDS
+        or len(name) > MAX_SYMBOL_LENGTH
+    ):
         raise CompileError(
             f"the graph's name becomes its symbol, so it must be a C identifier of at most {MAX_SYMBOL_LENGTH} "
             f"characters; got {brief(name)}. Use letters, digits and underscores, and no keyword"
@@ -61,7 +65,9 @@ def check_symbol(name: str) -> None:
 def export(bundle: Bundle, path: Path, header_path: Path, *, executable: bool) -> None:
     linker = _linker()
     if bundle.target.architecture != host().architecture:
-        raise CompileError(f"export: code for {bundle.target.architecture} cannot be linked on {host().architecture}")
+        raise CompileError(
+            f"export: code for {bundle.target.architecture} cannot be linked on {host().architecture}"
+        )
     _check_name_is_free(bundle.name)
     with tempfile.TemporaryDirectory() as name, replacing(path.absolute()) as draft:
         folder = Path(name)
@@ -69,11 +75,31 @@ def export(bundle: Bundle, path: Path, header_path: Path, *, executable: bool) -
         (folder / "support.o").write_bytes(support_code(bundle.target))
         (folder / "entry.c").write_text(_entry_source(bundle, folder))
         # Workers outlive a dlclose, so the library must stay mapped.
-        kind = ["-DTILERY_EXECUTABLE"] if executable else ["-shared", *["-Wl,-z,nodelete"] * (sys.platform == "linux")]
-        command = [*linker, "-O1", "-w", "-fPIC", "-pthread", *kind, "entry.c", "kernels.o", "support.o", "-o", str(draft)]
-        result = subprocess.run(command, cwd=folder, capture_output=True, text=True, errors="replace", check=False)
+        kind = (
+            ["-DTILERY_EXECUTABLE"]
+            if executable
+            else ["-shared", *["-Wl,-z,nodelete"] * (sys.platform == "linux")]
+        )
+        command = [
+            *linker,
+            "-O1",
+            "-w",
+            "-fPIC",
+            "-pthread",
+            *kind,
+            "entry.c",
+            "kernels.o",
+            "support.o",
+            "-o",
+            str(draft),
+        ]
+        result = subprocess.run(
+            command, cwd=folder, capture_output=True, text=True, errors="replace", check=False
+        )
         if result.returncode:
-            raise CompileError(f"export: {linker[0]} failed to link {bundle.name!r}:\n{result.stderr[-2000:]}")
+            raise CompileError(
+                f"export: {linker[0]} failed to link {bundle.name!r}:\n{result.stderr[-2000:]}"
+            )
     write_whole(header_path, header_text(bundle).encode())
 
 
@@ -90,7 +116,11 @@ def _linker() -> list[str]:
 
 def _check_name_is_free(name: str) -> None:
     """A library that defined one of the C library's symbols would replace it for the whole process."""
-    if name == "main" or name.startswith(("tilery_", "__")) or hasattr(ctypes.CDLL(ctypes.util.find_library("c")), name):
+    if (
+        name == "main"
+        or name.startswith(("tilery_", "__"))
+        or hasattr(ctypes.CDLL(ctypes.util.find_library("c")), name)
+    ):
         raise CompileError(f"export: the name {name!r} is taken by C or by Tilery; give the graph another")
 
 
@@ -113,7 +143,9 @@ def header_text(bundle: Bundle) -> str:
         f"    {declaration}{',' * (place < len(parameters) - 1)}  /* {buffer.dtype}{list(buffer.shape)} */"
         for place, (declaration, buffer) in enumerate(parameters)
     ]
-    return _template("header.h").substitute(name=bundle.name, cpu=bundle.target.cpu, parameters="\n".join(lines))
+    return _template("header.h").substitute(
+        name=bundle.name, cpu=bundle.target.cpu, parameters="\n".join(lines)
+    )
 
 
 def _entry_source(bundle: Bundle, folder: Path) -> str:

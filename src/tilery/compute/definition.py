@@ -158,4 +158,6 @@ def inlining(readers: dict[Buffer, Reader]) -> visit.Rewrite:
 
 def guarded(value: Expr, mask: Expr) -> Expr:
     """What a masked load of `value` gives: 0, and no access to memory, where the mask is false."""
-    return value if mask is TRUE else build.or_else(visit.masked(value, mask), mask, build.const(0, value.dtype))
+    return (
+        value if mask is TRUE else build.or_else(visit.masked(value, mask), mask, build.const(0, value.dtype))
+    )

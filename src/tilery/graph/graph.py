@@ -7,9 +7,9 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from tilery.errors import ArgumentError, GraphError, brief
-from tilery.storage import write_whole
 from tilery.graph.node import SOURCE, Node, ancestors, known_types
 from tilery.graph.types import Dimension, Tensor, TensorType, is_static, unify
+from tilery.storage import write_whole
 
 
 class Graph:
@@ -65,14 +65,18 @@ class Graph:
         symbols: dict[str, Dimension] = {}
         for position, (node, type_) in enumerate(zip(graph.inputs_nodes, types, strict=True)):
             usable = isinstance(type_, TensorType) and type_.is_known
-            problem = unify(node.declared, type_, symbols) if usable else f"needs a full type, got {brief(type_)}"
+            problem = (
+                unify(node.declared, type_, symbols) if usable else f"needs a full type, got {brief(type_)}"
+            )
             if problem:
                 raise ArgumentError(f"{self.name}: input {position} ({node.name!r}) {problem}")
             node.type = type_
         for node in graph.nodes.values():
             general, node.operator = node.type, node.operator.with_symbols(symbols)
             (node.type,) = node.forward_types([source.type for source in node.sources])
-            unify(general, node.type, symbols)  # a later attribute may name a size derived here, such as "N+2"
+            unify(
+                general, node.type, symbols
+            )  # a later attribute may name a size derived here, such as "N+2"
         return graph
 
     def forward_types(self, types: Sequence[TensorType]) -> list[TensorType]:
@@ -114,7 +118,11 @@ class Graph:
     def __str__(self) -> str:
         constants = [node for node in self.all_nodes if node.array is not None]
         lines = ["graph:", f"  name: {self.name}"]
-        for title, nodes in (("inputs", self.inputs_nodes), ("constants", constants), ("nodes", self.nodes.values())):
+        for title, nodes in (
+            ("inputs", self.inputs_nodes),
+            ("constants", constants),
+            ("nodes", self.nodes.values()),
+        ):
             if nodes:
                 lines += [f"  {title}:", *(f"  - {node.uid}: {node}" for node in nodes)]
         return "\n".join([*lines, f"  outputs: {', '.join(self.outputs)}"])

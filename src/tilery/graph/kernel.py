@@ -65,7 +65,10 @@ class Kernel:
         inline = inlining({producer.output: producer.resolved.element})
         sources = tuple(source.rewritten(inline) for source in self.sources)
         return replace(
-            self, compute=self.compute.rewritten(inline), sources=sources, producers=(producer.node, *self.producers)
+            self,
+            compute=self.compute.rewritten(inline),
+            sources=sources,
+            producers=(producer.node, *self.producers),
         )
 
     def with_consumer(self, consumer: Kernel) -> Kernel:

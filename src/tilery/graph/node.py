@@ -5,11 +5,11 @@ from __future__ import annotations
 import itertools
 from collections.abc import Sequence
 
+from tilery.compute.definition import Compute
 from tilery.dtypes import Array
 from tilery.errors import GraphError, brief
 from tilery.graph.operator import Operation, Operator, operation_of
 from tilery.graph.types import Tensor, TensorType
-from tilery.compute.definition import Compute
 
 _serials = itertools.count()
 
@@ -91,7 +91,11 @@ class Node:
     def __str__(self) -> str:
         attributes = [f"{key}={brief(value, 200)}" for key, value in self.operator.attrs.items()]
         call = f"{self.operator.name if self.array is None else 'constant'}({', '.join(self.inputs + attributes)})"
-        return call + (f" {self.name!r}" if self.name != self.uid else "") + f" : {self.type}" * self.type.is_known
+        return (
+            call
+            + (f" {self.name!r}" if self.name != self.uid else "")
+            + f" : {self.type}" * self.type.is_known
+        )
 
     def __repr__(self) -> str:
         return f"<Node {self.uid}: {self}>"

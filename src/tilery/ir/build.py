@@ -60,7 +60,9 @@ def op(name: str, *given: Operand) -> Expr:
 
 def select(condition: Expr, if_true: Operand, if_false: Operand) -> Expr:
     dtype = next(value.dtype for value in (if_true, if_false) if isinstance(value, Expr))
-    first, second = (value if isinstance(value, Expr) else const(value, dtype) for value in (if_true, if_false))
+    first, second = (
+        value if isinstance(value, Expr) else const(value, dtype) for value in (if_true, if_false)
+    )
     if condition is TRUE or first is second:
         return first
     if condition is FALSE:

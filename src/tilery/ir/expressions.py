@@ -204,8 +204,12 @@ class Sum(Expr, metaclass=_Interning):
     def __init__(self, terms: tuple[tuple[Expr, int], ...], constant: int) -> None:
         super().__init__(INDEX, tuple([term for term, _ in terms]))
         self.terms, self.constant = terms, constant
-        self.low = constant + sum([factor * (term.low if factor > 0 else term.high) for term, factor in terms])
-        self.high = constant + sum([factor * (term.high if factor > 0 else term.low) for term, factor in terms])
+        self.low = constant + sum(
+            [factor * (term.low if factor > 0 else term.high) for term, factor in terms]
+        )
+        self.high = constant + sum(
+            [factor * (term.high if factor > 0 else term.low) for term, factor in terms]
+        )
 
 
 class Op(Expr, metaclass=_Interning):

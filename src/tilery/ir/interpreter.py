@@ -63,7 +63,9 @@ class _Frame:
                     self.block(then if self._value(condition) else otherwise)
                 case Store(buffer, indices, value, mask):
                     offsets, active = _locate(buffer, list(map(self._value, indices)), self._value(mask))
-                    values[buffer][offsets[active]] = np.broadcast_to(self._value(value), offsets.shape)[active]
+                    values[buffer][offsets[active]] = np.broadcast_to(self._value(value), offsets.shape)[
+                        active
+                    ]
                 case Assign(variable, value):
                     values[variable] = self._value(value)
                 case Allocate(buffer):  # all ones is NaN, so reading before writing shows in the result

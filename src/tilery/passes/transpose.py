@@ -35,7 +35,9 @@ def _in_block(block: Block) -> Block:
         return block
     # A load reads memory where its statement stands, so the shuffles see what the gathers saw.
     rewrite = visit.Rewriter(known=replacements)
-    return tuple(replace(part, value=rewrite(part.value)) if isinstance(part, Store) else part for part in block)
+    return tuple(
+        replace(part, value=rewrite(part.value)) if isinstance(part, Store) else part for part in block
+    )
 
 
 def _rows(column: Load) -> list[Expr]:

@@ -46,7 +46,9 @@ class Lowering:
         """`update` is given inside an accumulator, and adds one term to it."""
         if update is None and self._fits_registers(nest):
             axes = [loop.axis for loop in nest.loops if loop.axis not in self.reduced]
-            return specialise(cursor.spans, axes, lambda spans: self._in_registers(nest, replace(cursor, spans=spans)))
+            return specialise(
+                cursor.spans, axes, lambda spans: self._in_registers(nest, replace(cursor, spans=spans))
+            )
         if nest.loops or nest.segments:
             return walk(nest, cursor, lambda loop, rest, entered: self._inside(loop, rest, entered, update))
         return (update or self._in_memory)(cursor)
@@ -57,7 +59,9 @@ class Lowering:
         self.budget.spend(1, cursor)
         buffers = [action for action in loop.actions if action.name == "buffer_at"]
         if buffers:
-            return self.around(loop, rest, cursor, lambda staged: self._in_write_buffer(rest, staged, buffers[-1]["mtype"]))
+            return self.around(
+                loop, rest, cursor, lambda staged: self._in_write_buffer(rest, staged, buffers[-1]["mtype"])
+            )
         return self.around(loop, rest, cursor, lambda staged: self.nest(rest, staged, update))
 
     def _fits_registers(self, nest: Nest) -> bool:
@@ -88,7 +92,9 @@ class Lowering:
 
     def _is_last(self, cursor: Cursor) -> Expr:
         spans = cursor.spans
-        return build.all_of(spans[axis].origin + spans[axis].extent >= static(axis.extent) for axis in self.reduced)
+        return build.all_of(
+            spans[axis].origin + spans[axis].extent >= static(axis.extent) for axis in self.reduced
+        )
 
     def _so_far(self, cursor: Cursor) -> Expr:
         if cursor.write_buffer is not None:
@@ -101,7 +107,9 @@ class Lowering:
 
         def unfinished(at: Cursor) -> Block:
             layout = at.write_buffer
-            buffer, indices = self.partials(at) if layout is None else (layout.buffer, layout.indices(at.spans))
+            buffer, indices = (
+                self.partials(at) if layout is None else (layout.buffer, layout.indices(at.spans))
+            )
             return (Store(buffer, indices, value(at)),)
 
         def finished(at: Cursor) -> Block:
@@ -110,12 +118,16 @@ class Lowering:
 
         same = self.compute.epilogue is self.compute.result and self.partials is self.output
         last = FALSE if same or cursor.write_buffer is not None else self._is_last(cursor)
-        return _either(last, lambda: repeat(loops, cursor, finished), lambda: repeat(loops, cursor, unfinished))
+        return _either(
+            last, lambda: repeat(loops, cursor, finished), lambda: repeat(loops, cursor, unfinished)
+        )
 
     def _in_memory(self, cursor: Cursor) -> Block:
         value = self._term(cursor)
         if self.compute.reducer is not None:
-            before = build.select(self._is_first(cursor), self._reducer.identity(value.dtype), self._so_far(cursor))
+            before = build.select(
+                self._is_first(cursor), self._reducer.identity(value.dtype), self._so_far(cursor)
+            )
             value = self._reducer.combine(before, value)
         return self._hand_on(Nest(), cursor, lambda _: value)
 
@@ -135,8 +147,15 @@ class Lowering:
             lambda: repeat(loops, cursor, store(lambda _: identity)),
             lambda: repeat(loops, cursor, store(self._so_far)),
         )
-        terms = self.nest(nest, cursor, store(lambda at: self._reducer.combine(layout.load(at.spans), self._term(at))))
-        return (Allocate(layout.buffer), *start, *terms, *self._hand_on(loops, cursor, lambda at: layout.load(at.spans)))
+        terms = self.nest(
+            nest, cursor, store(lambda at: self._reducer.combine(layout.load(at.spans), self._term(at)))
+        )
+        return (
+            Allocate(layout.buffer),
+            *start,
+            *terms,
+            *self._hand_on(loops, cursor, lambda at: layout.load(at.spans)),
+        )
 
     def _in_lanes(self, nest: Nest, cursor: Cursor, tile: Sequence[Loop]) -> Block:
         """A vectorised reduction: each result has a row of lanes, which are combined at the end."""
@@ -158,10 +177,17 @@ class Lowering:
         def total(at: Cursor) -> Expr:
             lanes = reduce(self._reducer.combine, [rows[*results.indices(at.spans), part] for part in parts])
             folded = build.fold(self._reducer.value, lanes)
-            return build.select(self._is_first(cursor), folded, build.op(self._reducer.value, self._so_far(at), folded))
+            return build.select(
+                self._is_first(cursor), folded, build.op(self._reducer.value, self._so_far(at), folded)
+            )
 
         loops = Nest(tuple(tile))
-        return (Allocate(rows), *repeat(loops, cursor, start), *self.nest(nest, cursor, update), *self._hand_on(loops, cursor, total))
+        return (
+            Allocate(rows),
+            *repeat(loops, cursor, start),
+            *self.nest(nest, cursor, update),
+            *self._hand_on(loops, cursor, total),
+        )
 
     def _in_write_buffer(self, nest: Nest, cursor: Cursor, memory: str | None) -> Block:
         region = loops_over(self._parallel_axes, nest, cursor.spans)
@@ -174,7 +200,12 @@ class Lowering:
 
         start = _either(self._is_first(cursor), tuple, lambda: repeat(copy, cursor, reload))
         inside = self.nest(nest, replace(cursor, write_buffer=layout))
-        return (Allocate(layout.buffer), *start, *inside, *self._hand_on(copy, cursor, lambda at: layout.load(at.spans)))
+        return (
+            Allocate(layout.buffer),
+            *start,
+            *inside,
+            *self._hand_on(copy, cursor, lambda at: layout.load(at.spans)),
+        )
 
     @property
     def _parallel_axes(self) -> list[Axis]:

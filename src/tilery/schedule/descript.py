@@ -9,8 +9,19 @@ from tilery.documents import fields, read_yaml
 from tilery.errors import ScheduleError, brief, choices
 from tilery.schedule.scheduler import Scheduler
 
-_ENTRY = re.compile(r"(?P<dim>[^#\[\]]+?)\s*(?:#(?P<size>-?\d{1,18})|(?P<segment>\[(?P<start>-?\d{1,18})?:(?P<stop>-?\d{1,18})?\]))?")
-_ANNOTATIONS = ("unroll", "vectorize", "vectorize_reduction", "parallelize", "buffer", "pack", "fuse_producer", "fuse_consumer")
+_ENTRY = re.compile(
+    r"(?P<dim>[^#\[\]]+?)\s*(?:#(?P<size>-?\d{1,18})|(?P<segment>\[(?P<start>-?\d{1,18})?:(?P<stop>-?\d{1,18})?\]))?"
+)
+_ANNOTATIONS = (
+    "unroll",
+    "vectorize",
+    "vectorize_reduction",
+    "parallelize",
+    "buffer",
+    "pack",
+    "fuse_producer",
+    "fuse_consumer",
+)
 _WHOLE_LOOP = 1 << 48
 
 
@@ -25,7 +36,9 @@ def descript_scheduler(
         scheduler.set_dims(abstract_dims, node_name)
         extents = scheduler.dims(node_name)
         loops = read_yaml(spec, ScheduleError) if isinstance(spec, str) else spec
-        _describe(scheduler, node_name, loops, {dim: _Dimension(dim, extent) for dim, extent in extents.items()})
+        _describe(
+            scheduler, node_name, loops, {dim: _Dimension(dim, extent) for dim, extent in extents.items()}
+        )
 
 
 @dataclass(frozen=True)
@@ -54,16 +67,24 @@ def _describe(scheduler: Scheduler, root: str, spec: Any, outer: Mapping[str, _D
     for key, value in spec.items():
         entry = _ENTRY.fullmatch(key) if isinstance(key, str) else None
         if entry is None or entry["dim"] not in dims:
-            raise ScheduleError(f"{brief(key)} is not 'I', 'I#4' or 'I[0:12]' for one of the dimensions {choices(dims)}")
+            raise ScheduleError(
+                f"{brief(key)} is not 'I', 'I#4' or 'I[0:12]' for one of the dimensions {choices(dims)}"
+            )
         dim = entry["dim"]
         if split is not None and not (entry["segment"] and dim == split.dim):
-            raise ScheduleError(f"{key!r} follows segments of {split.dim!r}, which must come last; put it inside them")
+            raise ScheduleError(
+                f"{key!r} follows segments of {split.dim!r}, which must come last; put it inside them"
+            )
         if entry["segment"]:
             split = _with_segment(split or _Split(dim), entry, value)
         elif entry["size"]:
             name = f"{dim}#{entry['size']}"
             name += "'" * sum(tile.rstrip("'") == name for tile in dims[dim].tiles)
-            scheduler.tile(dims[dim].outer if not dims[dim].tiles else dims[dim].tiles[-1], {name: int(entry["size"])}, root)
+            scheduler.tile(
+                dims[dim].outer if not dims[dim].tiles else dims[dim].tiles[-1],
+                {name: int(entry["size"])},
+                root,
+            )
             dims[dim] = replace(dims[dim], extent=int(entry["size"]), tiles=(*dims[dim].tiles, name))
             loops[name] = value
         else:
@@ -77,11 +98,15 @@ def _describe(scheduler: Scheduler, root: str, spec: Any, outer: Mapping[str, _D
             cut = f"{split.dim}#{split.stop}"  # under the dimension's own loop, the segments make up a tile
             scheduler.tile(state.outer, {cut: split.stop or 0}, root)
         elif split.stop is not None and isinstance(state.extent, int) and split.stop != state.extent:
-            raise ScheduleError(f"the segments of {split.dim!r} end at {split.stop}, but it ends at {state.extent}")
+            raise ScheduleError(
+                f"the segments of {split.dim!r} end at {split.stop}, but it ends at {state.extent}"
+            )
         scheduler.split(cut, split.starts, root)
         order = [*(name for name in order if name != cut), *split.starts]
         last = state.extent if split.stop is None else split.stop
-        for (name, start), stop in zip(split.starts.items(), [*list(split.starts.values())[1:], last], strict=True):
+        for (name, start), stop in zip(
+            split.starts.items(), [*list(split.starts.values())[1:], last], strict=True
+        ):
             inner = _Dimension(cut, stop - start if isinstance(stop, int) else stop)
             _describe(scheduler, f"{root}/{name}", split.bodies[name] or {}, dims | {split.dim: inner})
     scheduler.interchange(order, root)
@@ -101,8 +126,12 @@ def _with_segment(split: _Split, entry: re.Match[str], body: Any) -> _Split:
 def _annotate(scheduler: Scheduler, root: str, loop: str, annotations: Any) -> None:
     if isinstance(annotations, str):  # the short form: "unroll=4 vectorize"
         words = [word.partition("=") for word in re.sub(r",\s+", ",", annotations).split()]
-        annotations = {key: read_yaml(text.replace("(", "[").replace(")", "]"), ScheduleError) for key, _, text in words}
-    given = dict(annotations) if isinstance(annotations, Mapping) else {} if annotations is None else annotations
+        annotations = {
+            key: read_yaml(text.replace("(", "[").replace(")", "]"), ScheduleError) for key, _, text in words
+        }
+    given = (
+        dict(annotations) if isinstance(annotations, Mapping) else {} if annotations is None else annotations
+    )
     for key, value in fields(given, f"the value of {loop!r}", [], _ANNOTATIONS, error=ScheduleError).items():
         if value is False:
             continue
@@ -121,7 +150,9 @@ def _annotate(scheduler: Scheduler, root: str, loop: str, annotations: Any) -> N
         elif key in ("vectorize", "parallelize"):
             getattr(scheduler, key)([loop], root)
         else:
-            (scheduler.fuse_consumer_at if key == "fuse_consumer" else scheduler.vectorize_reduction)(loop, root)
+            (scheduler.fuse_consumer_at if key == "fuse_consumer" else scheduler.vectorize_reduction)(
+                loop, root
+            )
 
 
 def _pack_arguments(loop: str, value: Any) -> tuple[Any, ...]:

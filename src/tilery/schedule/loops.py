@@ -50,7 +50,11 @@ def _entered(cursor: Cursor, current: Loop, span: Span, counter: Expr, copies: i
 def _copies(current: Loop, count: Expr) -> int:
     if current.kind == "vector":
         return -(-count.high // current.width) if count.high <= current.width * MAX_UNROLLED_VECTORS else 6
-    return count.high if count.low == count.high <= current.width else current.width + (current.kind == "unrolled")
+    return (
+        count.high
+        if count.low == count.high <= current.width
+        else current.width + (current.kind == "unrolled")
+    )
 
 
 def _loop(current: Loop, cursor: Cursor, body: Callable[[Cursor], Block]) -> Block:
@@ -105,7 +109,12 @@ def _parallel(group: list[Loop], cursor: Cursor, body: Callable[[Cursor], Block]
     if len(moving) < 2:
         return loop(moving[0], build.index(sizes[0]), inside, "parallel") if moving else inside
     task = build.counter("task", math.prod(sizes))
-    return loop(task, build.index(task.high + 1), (*map(Assign, moving, build.unravel(task, sizes)), *inside), "parallel")
+    return loop(
+        task,
+        build.index(task.high + 1),
+        (*map(Assign, moving, build.unravel(task, sizes)), *inside),
+        "parallel",
+    )
 
 
 def _segment(segment: Segment, cursor: Cursor, inside: Callable[[Loop | None, Nest, Cursor], Block]) -> Block:

@@ -70,7 +70,10 @@ class _KernelLowering:
                     packing += fill
                     self.start = replace(self.start, staged={**self.start.staged, read: staged})
         done = list(map(id, hoisted.values()))
-        loops = [replace(loop, actions=tuple(each for each in loop.actions if id(each) not in done)) for loop in nest.loops]
+        loops = [
+            replace(loop, actions=tuple(each for each in loop.actions if id(each) not in done))
+            for loop in nest.loops
+        ]
         return packing, replace(nest, loops=tuple(loops))
 
     def body(self, nest: Nest) -> Block:
@@ -83,7 +86,14 @@ class _KernelLowering:
 
         partials = output if spare.dtype is kernel.output.dtype else lambda at: (spare, output(at)[1])
         lowering = Lowering(
-            compute, compute.reduction_axes, output, partials, kernel.resolve, self._stager.budget, self._lanes, self._around
+            compute,
+            compute.reduction_axes,
+            output,
+            partials,
+            kernel.resolve,
+            self._stager.budget,
+            self._lanes,
+            self._around,
         )
         body = lowering.nest(nest, self.start)
         touched = visit.mentions(body)

@@ -57,13 +57,18 @@ def _share(load: Load, counters: list[Var], turn: Expr, turns: int, cache_level:
     factors = dict(linear.terms_of(offset_of(load))[0])
     strides = {counter: abs(factors.get(counter, CACHE_LINE)) * load.dtype.size for counter in counters}
     order = sorted(counters, key=lambda counter: -strides[counter])
-    steps = [max(1, CACHE_LINE // strides[counter]) if counter in load.reads else counter.high + 1 for counter in order]
+    steps = [
+        max(1, CACHE_LINE // strides[counter]) if counter in load.reads else counter.high + 1
+        for counter in order
+    ]
     counts = [counter.high // step + 1 for counter, step in zip(order, steps, strict=True)]
     share = -(-math.prod(counts) // turns)
     rounds = -(-math.prod(counts) // share)
     line = build.counter("line", share)
     digits = build.unravel(turn * share + line, counts)
-    place = visit.substitution({counter: digit * step for counter, digit, step in zip(order, digits, steps, strict=True)})
+    place = visit.substitution(
+        {counter: digit * step for counter, digit, step in zip(order, digits, steps, strict=True)}
+    )
     hint = (Prefetch(load.buffer, tuple(map(place, load.indices)), cache_level),)
     lines = loop(line, build.index(share), hint, "unrolled", share if share <= _MAX_UNROLLED else 4)
     return branch(turn < rounds, lines)

@@ -128,7 +128,9 @@ class PlanBuilder(Primitives):
 
 def _name(value: Any, primitive: str) -> str:
     if not isinstance(value, str) or not value.isprintable() or value in ("", DEFAULT_ROOT) or "/" in value:
-        raise ScheduleError(f"{primitive}: a loop's name is a printable string without '/', got {brief(value)}")
+        raise ScheduleError(
+            f"{primitive}: a loop's name is a printable string without '/', got {brief(value)}"
+        )
     return value
 
 
@@ -145,7 +147,9 @@ def _numbers(values: Any, primitive: str, meaning: str, low: int) -> dict[str, i
     if not isinstance(values, Mapping):
         raise ScheduleError(f"{primitive}: expected {{name: {meaning}}}, got {brief(values)}")
     return {
-        _name(name, primitive): whole_number(value, f"{primitive}: the {meaning} of {name!r}", low, _LARGEST, ScheduleError)
+        _name(name, primitive): whole_number(
+            value, f"{primitive}: the {meaning} of {name!r}", low, _LARGEST, ScheduleError
+        )
         for name, value in values.items()
     }
 
@@ -156,5 +160,7 @@ def _input(value: Any, primitive: str) -> int:
 
 def _memory(value: Any, primitive: str) -> str | None:
     if value is not None and value not in ("local", "global"):
-        raise ScheduleError(f"{primitive}: unknown mtype {brief(value)}; on a CPU it is None, 'local' or 'global'")
+        raise ScheduleError(
+            f"{primitive}: unknown mtype {brief(value)}; on a CPU it is None, 'local' or 'global'"
+        )
     return value  # type: ignore[no-any-return]

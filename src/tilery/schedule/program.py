@@ -74,7 +74,9 @@ def _with_outputs_of_their_own(graph: Graph) -> Graph:
     results: list[Node] = []
     for node in graph.results:
         shared = node.operator is SOURCE or node in results
-        results.append(Node(make_operator("reshape", {"shape": node.type.shape}), [node], node.name) if shared else node)
+        results.append(
+            Node(make_operator("reshape", {"shape": node.type.shape}), [node], node.name) if shared else node
+        )
     return graph if results == graph.results else Graph(graph.name, graph.inputs_nodes, results)
 
 

@@ -36,14 +36,20 @@ class HasGraph(Protocol):
 class Scheduler(Primitives):
     """Collects directives. Each takes effect or raises ScheduleError, here or in `schedule()`."""
 
-    def __init__(self, backend: HasGraph, nodes: Sequence[str] | None = None, default_node: str | None = None) -> None:
+    def __init__(
+        self, backend: HasGraph, nodes: Sequence[str] | None = None, default_node: str | None = None
+    ) -> None:
         self._backend = backend
         self._nodes = list(backend.graph.nodes.values())
         self._plans: dict[Node, Plan] = {}
         if nodes is not None:
             self._nodes = [self._node_named(name) for name in listed(nodes, "nodes", error=ScheduleError)]
             self._plans = dict.fromkeys(self._nodes, Plan())
-        self._default = self._node_named(default_node) if default_node is not None else max(self._nodes, key=lambda node: node.serial, default=None)
+        self._default = (
+            self._node_named(default_node)
+            if default_node is not None
+            else max(self._nodes, key=lambda node: node.serial, default=None)
+        )
         if self._default is not None:
             self._plans[self._default] = Plan()
 
@@ -98,9 +104,13 @@ class Scheduler(Primitives):
     def _node_named(self, name: str) -> Node:
         found = [node for node in self._nodes if name in (node.name, node.uid)]
         if len(found) > 1:
-            raise ScheduleError(f"{len(found)} nodes are named {name!r}; choose by uid from {choices(node.uid for node in found)}")
+            raise ScheduleError(
+                f"{len(found)} nodes are named {name!r}; choose by uid from {choices(node.uid for node in found)}"
+            )
         if not found:
-            raise ScheduleError(f"unknown node {brief(name)}; the nodes are {brief([node.name for node in self._nodes], 400)}")
+            raise ScheduleError(
+                f"unknown node {brief(name)}; the nodes are {brief([node.name for node in self._nodes], 400)}"
+            )
         return found[0]
 
     def _roots(self, node: Node) -> list[tuple[str, ...]]:
@@ -112,7 +122,9 @@ class Scheduler(Primitives):
     def _locate(self, root: str) -> tuple[Node, tuple[str, ...]]:
         """From ".", "./segment", "node", "node/segment", or the end of a path that names one segment."""
         if self._default is None or not isinstance(root, str):
-            raise ScheduleError(f"unknown root {brief(root)}; it names a node, of {len(self._nodes)} here, or a segment")
+            raise ScheduleError(
+                f"unknown root {brief(root)}; it names a node, of {len(self._nodes)} here, or a segment"
+            )
         starts = [(DEFAULT_ROOT, self._default), (self._default.name, self._default)]
         others = [(name, node) for node in self._nodes for name in (node.name, node.uid)]
         for candidates in (starts, others):
@@ -126,12 +138,25 @@ class Scheduler(Primitives):
             if len(found) == 1:
                 return next(iter(found))
             if found:
-                raise ScheduleError(f"several nodes are named as in {root!r}; use one of the uids {choices(node.uid for node, _ in found)}")
-        ends = [(node, path) for node in self._plans for path in self._roots(node) if "/".join(["", *path]).endswith(f"/{root}")]
+                raise ScheduleError(
+                    f"several nodes are named as in {root!r}; use one of the uids {choices(node.uid for node, _ in found)}"
+                )
+        ends = [
+            (node, path)
+            for node in self._plans
+            for path in self._roots(node)
+            if "/".join(["", *path]).endswith(f"/{root}")
+        ]
         if len(ends) == 1:
             return ends[0]
-        legal = ["/".join([DEFAULT_ROOT if node is self._default else node.name, *path]) for node in self._nodes for path in self._roots(node)]
-        raise ScheduleError(f"{'ambiguous' if ends else 'unknown'} root {brief(root)}; the roots are {brief(legal, 400)}")
+        legal = [
+            "/".join([DEFAULT_ROOT if node is self._default else node.name, *path])
+            for node in self._nodes
+            for path in self._roots(node)
+        ]
+        raise ScheduleError(
+            f"{'ambiguous' if ends else 'unknown'} root {brief(root)}; the roots are {brief(legal, 400)}"
+        )
 
 
 class Schedule:
@@ -174,7 +199,9 @@ class Schedule:
         """Python that gives the same schedule to a scheduler made from `backend`."""
         names = [node.name for node in self.graph.nodes.values()]
         labels = {
-            node: repr(node.name) if node.name != node.uid and names.count(node.name) == 1 else f"list(backend.graph.nodes)[{list(self.graph.nodes).index(node.uid)}]"
+            node: repr(node.name)
+            if node.name != node.uid and names.count(node.name) == 1
+            else f"list(backend.graph.nodes)[{list(self.graph.nodes).index(node.uid)}]"
             for node, _ in self._planned()
         }
         lines = [f"nodes = [{', '.join(labels.values())}]", "s = backend.get_scheduler(nodes)"]
@@ -190,7 +217,11 @@ class Schedule:
                 "node": positions[node.uid],
                 "operator": node.operator.name,
                 "directives": [
-                    {"name": directive.name, **directive.arguments, "root": "/".join([DEFAULT_ROOT, *directive.path])}
+                    {
+                        "name": directive.name,
+                        **directive.arguments,
+                        "root": "/".join([DEFAULT_ROOT, *directive.path]),
+                    }
                     for directive in plan.directives
                 ],
             }
@@ -206,8 +237,14 @@ class Schedule:
         except (ValueError, TypeError, RecursionError) as problem:
             raise ScheduleError(f"a schedule must be JSON: {problem}") from None
         if isinstance(document, dict) and document.get("version") != FORMAT_VERSION:
-            raise ScheduleError(f"the schedule has format version {brief(document.get('version'))}; this Tilery reads {FORMAT_VERSION}")
-        entries = listed(fields(document, "a schedule", ["version", "plans"], error=ScheduleError)["plans"], "plans", error=ScheduleError)
+            raise ScheduleError(
+                f"the schedule has format version {brief(document.get('version'))}; this Tilery reads {FORMAT_VERSION}"
+            )
+        entries = listed(
+            fields(document, "a schedule", ["version", "plans"], error=ScheduleError)["plans"],
+            "plans",
+            error=ScheduleError,
+        )
         nodes = [_node_of(entry, backend.graph) for entry in entries]
         scheduler = Scheduler(backend, [node.uid for node in nodes])
         for node, entry in zip(nodes, entries, strict=True):
@@ -227,7 +264,9 @@ def _node_of(entry: Any, graph: Graph) -> Node:
     nodes = list(graph.nodes.values())
     node = nodes[config.whole_number(entry["node"], "a plan's node", 0, len(nodes) - 1, ScheduleError)]
     if node.operator.name != entry["operator"]:
-        raise ScheduleError(f"the plan for node {entry['node']} is for {brief(entry['operator'])}, but that node is {node.operator.name!r}")
+        raise ScheduleError(
+            f"the plan for node {entry['node']} is for {brief(entry['operator'])}, but that node is {node.operator.name!r}"
+        )
     return node
 
 
@@ -240,4 +279,6 @@ def _replay(scheduler: Scheduler, node: Node, directive: Any) -> None:
     required = [key for key, parameter in parameters.items() if parameter.default is parameter.empty]
     arguments = dict(fields(directive, name, ["name", *required], list(parameters), error=ScheduleError))
     del arguments["name"]
-    primitive(**arguments | {"root": node.uid + str(arguments.get("root", DEFAULT_ROOT)).removeprefix(DEFAULT_ROOT)})
+    primitive(
+        **arguments | {"root": node.uid + str(arguments.get("root", DEFAULT_ROOT)).removeprefix(DEFAULT_ROOT)}
+    )

@@ -50,7 +50,9 @@ class Span:
 
     def segment(self, start: int, stop: int) -> Span:
         extent = build.op("min", self.extent, stop) - start
-        return Span.of((*self.trail, self.origin + start), extent, [min(size, stop) - start for size in self.sizes])
+        return Span.of(
+            (*self.trail, self.origin + start), extent, [min(size, stop) - start for size in self.sizes]
+        )
 
     def narrowed(self, sizes: Iterable[int]) -> Span:
         """For code that only runs when the extent is one of `sizes`."""
@@ -67,6 +69,7 @@ def specialise(spans: Spans, axes: Sequence[Axis], generate: Callable[[Spans], B
         return generate(spans)
     span, largest = spans[axis], max(spans[axis].sizes)
     full, partial = (
-        specialise({**spans, axis: span.narrowed(sizes)}, axes, generate) for sizes in ({largest}, span.sizes - {largest})
+        specialise({**spans, axis: span.narrowed(sizes)}, axes, generate)
+        for sizes in ({largest}, span.sizes - {largest})
     )
     return branch(build.op("eq", span.extent, largest), full, partial)

@@ -78,7 +78,11 @@ class _FunctionPrinter:
             parameters += f"{_type_of(parameter)}{' noalias' * isinstance(parameter, Buffer)} {name}, "
         self._block(function.body)
         signature = f"{self._symbols[function]}({parameters}ptr noalias %scratch, ptr %workers)"
-        lines = [f"define internal void {signature} noinline #0 {{\nentry:", *self._stack, *self._values.lines]
+        lines = [
+            f"define internal void {signature} noinline #0 {{\nentry:",
+            *self._stack,
+            *self._values.lines,
+        ]
         return [*lines, "  ret void\n}", *(line for task in self._tasks for line in self._task_range(task))]
 
     def _task_range(self, task: Function) -> list[str]:
@@ -149,7 +153,14 @@ class _FunctionPrinter:
         count, before = values.of(loop.count), self._label
         body, latch, done, counter, following = (values.fresh() for _ in range(5))
         pointers = [
-            (buffer, offset, step, values.address(buffer, offset - loop.counter * step), values.fresh(), values.fresh())
+            (
+                buffer,
+                offset,
+                step,
+                values.address(buffer, offset - loop.counter * step),
+                values.fresh(),
+                values.fresh(),
+            )
             for buffer, offset, step in streams(loop)
         ]
         values.do(f"br i1 {values.of(loop.count > 0)}, label {body}, label {done}")
@@ -187,7 +198,9 @@ class _FunctionPrinter:
         values = self._values
         packed = self._reserve(f"[{len(launch.arguments)} x i64]")
         for slot, argument in enumerate(launch.arguments):
-            value = f"ptr {values.bound[argument]}" if isinstance(argument, Buffer) else values.typed(argument)
+            value = (
+                f"ptr {values.bound[argument]}" if isinstance(argument, Buffer) else values.typed(argument)
+            )
             values.do(f"store {value}, ptr {values.emit(f'getelementptr i64, ptr {packed}, i64 {slot}')}")
         self._tasks[launch.function] = None
         task, count = self._symbols[launch.function], values.typed(launch.count)

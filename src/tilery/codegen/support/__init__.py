@@ -22,4 +22,6 @@ def support_code(target: Target, *extra_sources: str) -> bytes:
         huge_pages=_MADV_HUGEPAGE if linux else _MADV_NORMAL,
         max_threads=config.MAX_THREADS,
     )
-    return cache.cached(text, target, lambda: cache.Artifact(machine.object_code(text, target, optimise=False))).code
+    return cache.cached(
+        text, target, lambda: cache.Artifact(machine.object_code(text, target, optimise=False))
+    ).code

@@ -28,7 +28,10 @@ def padded_read(x: Buffer, indices: Sequence[Expr], fill: Expr) -> Expr:
 
 def _padding(padding: Any) -> Padding:
     if isinstance(padding, Mapping):
-        return {checks.integer(axis, "an axis"): checks.pair(sides, "padding", 0) for axis, sides in padding.items()}
+        return {
+            checks.integer(axis, "an axis"): checks.pair(sides, "padding", 0)
+            for axis, sides in padding.items()
+        }
     if not checks.is_sequence(padding) or (len(padding) == 2 and not any(map(checks.is_sequence, padding))):
         return checks.pair(padding, "padding", 0)
     return tuple(checks.pair(sides, "padding", 0) for sides in padding)
@@ -74,7 +77,9 @@ def _pad2d(padding: Any = 0, axes: Any = (-3, -2), constant_value: Any = 0) -> O
     plane, fill = checks.integers(axes, "axes"), checks.number(constant_value, "constant_value")
     if len(set(plane)) != 2 or len(plane) != 2:
         raise GraphError(f"axes must be two distinct axes, got {brief(axes)}")
-    sides = _padding(padding if isinstance(padding, Mapping) else dict(zip(plane, plane_padding(padding), strict=True)))
+    sides = _padding(
+        padding if isinstance(padding, Mapping) else dict(zip(plane, plane_padding(padding), strict=True))
+    )
 
     def define(x: Buffer) -> Compute:
         return _padded(x, sides, fill, "bhwc"[-len(x.shape) :] if 0 < len(x.shape) <= 4 else None)
@@ -143,7 +148,12 @@ def pad(x: Any, padding: Any, constant_value: float = 0, *, name: str | None = N
 
 
 def pad2d(
-    x: Any, padding: Any, axes: Sequence[int] = (-3, -2), constant_value: float = 0, *, name: str | None = None
+    x: Any,
+    padding: Any,
+    axes: Sequence[int] = (-3, -2),
+    constant_value: float = 0,
+    *,
+    name: str | None = None,
 ) -> Value:
     """Pads two axes. `padding` is an int, (low, high), two pairs, four ints, or {axis: pair}."""
     return apply("pad2d", [x], {"padding": padding, "axes": axes, "constant_value": constant_value}, name)

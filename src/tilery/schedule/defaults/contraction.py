@@ -5,19 +5,24 @@ broadcast, and the axes that only they move with are the rows. A register tile o
 fed from a panel of the vector operands, packed to stay in cache.
 """
 
-import itertools
 import math
 from dataclasses import dataclass
+from enum import Enum, auto
 
+from tilery import config
 from tilery.compute import access
 from tilery.compute.definition import Axis
 from tilery.ir import visit
 from tilery.ir.expressions import Const, Op
-from tilery.schedule.defaults.registers import choose_tile
+from tilery.schedule.defaults.division import Division, divide
+from tilery.schedule.defaults.registers import choose_tile, rows_without_conflict
 from tilery.schedule.defaults.sketch import Operand, Sketch, ceil_div, count, even_block, size
 from tilery.target import CACHE_LINE
 
-TUNE = {}
+_FEW_ROWS = 40
+"""Up to so many rows, packing costs as much as multiplying, so it goes no further than L1."""
+_SOME_ROWS = 160
+"""Up to so many, fetching the vector operand still counts, and long shallow panels fetch fastest."""
 
 
 @dataclass(frozen=True)
@@ -52,144 +57,187 @@ def _group(operand: Operand, columns: Axis) -> int | None:
     return None
 
 
-@dataclass(frozen=True)
-class _Blocks:
-    """Extents in elements, from the outside in."""
+class _Feed(Enum):
+    """Where the register tile's vectors come from."""
 
-    cut: Axis | None
-    """The row axis that is cut into tasks; those outside it give one task per index."""
-    task_rows: int
-    panel: int
-    depth: int
-    height: int
-    width: int
-    threads: int
+    IN_PLACE = auto()  # the operand fits L1 as it is
+    STREAMED = auto()  # one tile holds all the rows, so each vector is used once, straight from memory
+    SLIVER = auto()  # packed into L1, one tile wide, while the next sliver is prefetched
+    PANEL = auto()  # packed into L2, many tiles wide
+    WEIGHTS = auto()  # panels packed at compile time
 
 
 def schedule(sketch: Sketch, shape: Shape) -> None:
-    height, width = _register_tile(sketch, shape)
-    depth_axis = max(reversed(sketch.reductions), key=size)
-    taps = count(sketch.reductions) // size(depth_axis)
-    constant = all(operand.is_constant for operand in shape.vectors)
-    in_place = not constant and all(operand.is_plain(sketch.compute) and operand.strides(shape.columns) == {1} for operand in shape.vectors)
-    rows, columns, terms = count(shape.rows), size(shape.columns), count(sketch.reductions)
-    vector_bytes = columns * terms * sketch.element_bytes
-    target = sketch.target
-    one_pass = rows <= height
-    tiny = vector_bytes <= target.l1_bytes // 2
-    packs = not (in_place and (one_pass or tiny))
-    short = not constant and not tiny and rows <= TUNE.get("short", 160)
-    if short and not packs:
-        most_terms, panel_bytes = TUNE.get("np", 32), target.l2_bytes
-    elif short:
-        most_terms, panel_bytes = TUNE.get("sl", target.l1_bytes * 3 // 4) // (width * sketch.element_bytes), TUNE.get("sp", target.l2_bytes // 2)
-    elif constant and one_pass:
-        most_terms, panel_bytes = terms, target.l2_bytes
-    else:
-        most_terms, panel_bytes = TUNE.get("kc", target.l1_bytes // (16 * sketch.element_bytes)), TUNE.get("pb", target.l2_bytes // 2)
-        if constant and vector_bytes > panel_bytes:
-            panel_bytes = TUNE.get("cpb", panel_bytes // 2)
-        if taps > 1:
-            most_terms = TUNE.get("ck", most_terms * 3)
-    line = CACHE_LINE // sketch.element_bytes
-    depth = min(size(depth_axis), even_block(size(depth_axis), most_terms // taps, min(line, max(1, most_terms // taps))))
-    widest = panel_bytes // ((rows if short else depth * taps) * sketch.element_bytes)
-    blocks = _blocks(sketch, shape, height, width, depth, shape.group and width or widest, 4 if constant or not packs else 16)
-
-    k = sketch.reductions
-    spread = packs and (short or (constant and vector_bytes > target.l2_bytes // 2 and not one_pass)) and TUNE.get("spread", 1)
-    step = TUNE.get("ks", 8 if short else 16)
-    stepped = bool(spread or TUNE.get("step")) and depth >= 2 * step
-    depth_loops = sketch.loops(depth_axis, depth, *[step] * stepped)
-    panel, sliver, vector = sketch.loops(shape.columns, blocks.panel, width)
-    outer = [axis.name for axis in shape.batch]
-    row_steps: list[str] = []
-    unrolled: dict[str, int] = {}
-    for axis in shape.rows:
-        sizes = [*[blocks.task_rows] * (axis is blocks.cut), *[height] * (axis is shape.rows[-1])]
-        names = sketch.loops(axis, *sizes)
-        if axis is shape.rows[-1]:
-            unrolled[names.pop()] = height
-        if blocks.cut is not None and shape.rows.index(axis) <= shape.rows.index(blocks.cut):
-            outer.append(names.pop(0))
-        row_steps += names
-    outer.append(panel)
-    middle = [sliver, *row_steps] if short or TUNE.get("sl_first") else [*row_steps, sliver]
-    terms_loops = [name for axis in k for name in (depth_loops[1:] if axis is depth_axis else [axis.name])]
-    inside = [depth_loops[0], *middle, *terms_loops, *unrolled, vector]
-    sketch.arrange(*((outer, inside) if blocks.threads > 1 else ([], [*outer, *inside])))
-    for operand in shape.vectors if packs else ():
-        sketch.pack_at(sliver if short else depth_loops[0], operand.position)
-    for operand in shape.broadcast:
-        if operand.slides and not operand.is_plain(sketch.compute):
-            sketch.pack_at(depth_loops[0], operand.position)
-        elif not operand.is_plain(sketch.compute) or (operand.strides(depth_axis) - {1} and not tiny and not operand.slides):
-            sketch.pack_at(depth_loops[0] if short or not row_steps else row_steps[-1], operand.position)
-    if sketch.compute.dtype is not sketch.compute.value.dtype and depth < size(depth_axis):
-        sketch.buffer_at(panel)
-    elif access.arithmetic_cost(sketch.resolved.epilogue) > 8:
-        sketch.buffer_at(middle[-1])
-    innermost = size(k[-1]) if k[-1] is not depth_axis else 0
-    sketch.unroll(unrolled | {terms_loops[-1]: innermost if 0 < innermost <= 4 else TUNE.get("u", 2)})
-    sketch.vectorize([vector])
-    for operand in shape.vectors:
-        if stepped and spread:
-            sketch.prefetch_at(depth_loops[1], operand.position, 1, sliver if short else depth_loops[0], 2)
-        if short and not packs:
-            if TUNE.get("npf", 1): sketch.prefetch_at(terms_loops[-1], operand.position, TUNE.get("npf", 1), sliver)
-        elif not short and not tiny and k[-1] is depth_axis and TUNE.get("pf", 8):
-            sketch.prefetch_at(terms_loops[-1], operand.position, TUNE.get("pf", 8))
-    if TUNE.get("pa"):
-        sketch.prefetch_at(depth_loops[1] if stepped else middle[-1], 0, 1, row_steps[-1], TUNE["pa"])
-    if TUNE.get("pcs"):
-        sketch.prefetch_at(depth_loops[1], None, 1, middle[-1], TUNE["pcs"])
-    if TUNE.get("pc"):
-        sketch.prefetch_at(middle[-1], None, 1, None, TUNE["pc"])
+    _Contraction(sketch, shape).schedule()
 
 
-def _register_tile(sketch: Sketch, shape: Shape) -> tuple[int, int]:
-    if "tile" in TUNE:
-        return TUNE["tile"]
-    lanes = sketch.lanes
-    if shape.group is not None and shape.group % lanes:
-        lanes = max(part for part in range(1, lanes + 1) if shape.group % part == 0)
-    strides = [stride or 1 for operand in shape.broadcast for axis in shape.rows[-1:] for stride in operand.strides(axis)]
-    in_place = all(operand.is_plain(sketch.compute) for operand in shape.broadcast)
-    tile = choose_tile(
-        sketch.target,
-        count(shape.rows[-1:]),
-        ceil_div(size(shape.columns), lanes),
-        row_stride_bytes=abs(max(strides, default=1)) * sketch.element_bytes if in_place else 1,
-        most_accumulators=max(2, 128 // (1 + access.arithmetic_cost(sketch.resolved.value))),
-        group=shape.group and shape.group // lanes,
-    )
-    return tile.rows, tile.vectors * lanes
+class _Contraction:
+    def __init__(self, sketch: Sketch, shape: Shape) -> None:
+        self._sketch, self._shape = sketch, shape
+        self._rows = count(shape.rows)
+        self._deep = max(reversed(sketch.reductions), key=size)
+        """The reduction axis that is cut into blocks; the others are a convolution's taps."""
+        self._vector_bytes = size(shape.columns) * count(sketch.reductions) * sketch.element_bytes
+        self._feed = self._choose_feed()
+        self._height, self._width = self._register_tile()
+        self._depth, self._widest = self._cache_tile()
 
+    def _choose_feed(self) -> _Feed:
+        sketch, shape = self._sketch, self._shape
+        if all(operand.is_constant for operand in shape.vectors):
+            return _Feed.WEIGHTS
+        usable = all(
+            each.is_plain(sketch.compute) and each.strides(shape.columns) == {1} for each in shape.vectors
+        )
+        if self._vector_bytes <= sketch.target.l1_bytes // 2:
+            return _Feed.IN_PLACE if usable else _Feed.PANEL
+        if (
+            usable
+            and len(shape.rows) < 2
+            and self._rows <= sketch.target.vector_registers // 2
+            and not shape.group
+        ):
+            return _Feed.STREAMED
+        return _Feed.SLIVER if self._rows <= _FEW_ROWS else _Feed.PANEL
 
-def _blocks(sketch: Sketch, shape: Shape, height: int, width: int, depth: int, widest: int, panel_cost: int) -> _Blocks:
-    """Divides the output into tasks. Each fetches its panel, which costs as much as `panel_cost` more rows would."""
-    columns = size(shape.columns)
-    threads = sketch.threads_for(count(sketch.compute.axes) / sketch.lanes / 2)
-    window_rows = math.inf
-    if any(operand.slides and not operand.is_plain(sketch.compute) for operand in shape.broadcast):
-        stride = max((abs(step or 1) for operand in shape.broadcast for axis in shape.rows[-1:] for step in operand.strides(axis)), default=1)
-        window_rows = sketch.target.l2_bytes / 4 / (depth * sketch.element_bytes)
-    cuts: list[tuple[Axis | None, int, int, int]] = [(None, 0, 1, count(shape.rows))]
-    for place, axis in enumerate(shape.rows):
-        unit = height if axis is shape.rows[-1] else 1
-        for parts in sorted({*range(1, 4 * threads + 1), *(1 << power for power in range(20))}):
-            block = ceil_div(ceil_div(size(axis), unit), parts) * unit
-            cuts.append((axis, block, count(shape.rows[:place]) * ceil_div(size(axis), block), block * count(shape.rows[place + 1 :])))
-    fewest = ceil_div(columns, even_block(columns, widest, width))
-    panels = dict.fromkeys(ceil_div(ceil_div(columns, width), parts) * width for parts in range(fewest, fewest + 2 * threads))
+    def _rows_in_l1(self) -> int:
+        """How many rows of the broadcast operands can be read in place without evicting each other."""
+        steps = [
+            step or 1
+            for each in self._shape.broadcast
+            for axis in self._shape.rows[-1:]
+            for step in each.strides(axis)
+        ]
+        return rows_without_conflict(abs(max(steps, default=1)) * self._sketch.element_bytes)
 
-    def cost(choice: tuple[tuple[Axis | None, int, int, int], int]) -> float:
-        (_, _, row_tasks, rows), panel = choice
-        tasks = count(shape.batch) * row_tasks * ceil_div(columns, panel)
-        total = count(shape.batch) * count(shape.rows) * columns
-        # The threads take equal numbers of tasks, of which the last may be short.
-        busiest = max(total / threads, min(ceil_div(tasks, threads) * rows * min(panel, columns), total / threads + rows * panel / 2))
-        return busiest * (1 + panel_cost / rows + 6 / panel) * max(1, rows / window_rows)
+    def _register_tile(self) -> tuple[int, int]:
+        sketch, group, lanes = self._sketch, self._shape.group, self._sketch.lanes
+        if group is not None:
+            lanes = max(part for part in range(1, lanes + 1) if group % part == 0)
+        rows = count(self._shape.rows[-1:])
+        heights = range(1, min(rows, 14, self._rows_in_l1()) + 1)
+        if self._feed is _Feed.STREAMED:
+            heights = range(rows, rows + 1)
+        elif rows <= 8 or not all(operand.is_plain(sketch.compute) for operand in self._shape.broadcast):
+            heights = range(1, min(rows, 14) + 1)
+        vectors = ceil_div(size(self._shape.columns), lanes)
+        widths = [
+            width for width in range(1, min(vectors, 8) + 1) if group is None or group // lanes % width == 0
+        ]
+        most = 128 // (
+            1 + access.arithmetic_cost(sketch.resolved.value)
+        )  # a costly term needs no more for speed
+        height, width = choose_tile(sketch.target, rows, vectors, heights, widths, most)
+        return height, width * lanes
 
-    (cut, task_rows, _, _), panel = min(itertools.product(dict.fromkeys(cuts), panels), key=cost)
-    return _Blocks(cut, task_rows, panel, depth, height, width, threads)
+    def _cache_tile(self) -> tuple[int, int]:
+        """The depth of a block of the reduction, and the most columns in a panel."""
+        target, element = self._sketch.target, self._sketch.element_bytes
+        taps = count(self._sketch.reductions) // size(self._deep)
+        # Half of L1 holds a tile's rows while the panel streams past them. A convolution's taps overlap.
+        terms, panel_bytes = target.l1_bytes // (16 * element) * min(taps, 3), target.l2_bytes * 5 // 8
+        if self._feed is _Feed.STREAMED:
+            terms = 32 if self._rows > 2 else 8  # rows in memory for the hardware prefetcher to follow
+        elif self._feed is _Feed.SLIVER:
+            terms = target.l1_bytes * 5 // 8 // (self._width * element)
+        elif self._feed is _Feed.PANEL and self._rows <= _SOME_ROWS:
+            terms, panel_bytes = terms // 4, target.l2_bytes * 3 // 8
+        elif self._feed is _Feed.WEIGHTS and self._rows <= self._height:
+            terms = count(self._sketch.reductions)
+        elif self._streams_weights:
+            panel_bytes = target.l2_bytes // 4  # the next panel arrives beside it
+        limit = max(1, terms // taps)
+        depth = min(size(self._deep), even_block(size(self._deep), limit, min(limit, CACHE_LINE // element)))
+        # With slivers, what stays in L2 is the panel of results.
+        widest = panel_bytes // (2 * self._rows if self._sliver_first else depth * taps) // element
+        return depth, self._width if self._shape.group else widest
+
+    @property
+    def _sliver_first(self) -> bool:
+        return self._feed in (_Feed.STREAMED, _Feed.SLIVER)
+
+    @property
+    def _streams_weights(self) -> bool:
+        """Whether constant panels come from beyond L2, and are reused for long enough to fetch the next."""
+        large = self._vector_bytes > self._sketch.target.l2_bytes // 2
+        return self._feed is _Feed.WEIGHTS and large and self._rows > self._height
+
+    def schedule(self) -> None:
+        sketch, shape, feed = self._sketch, self._shape, self._feed
+        windows = any(operand.slides and not operand.is_plain(sketch.compute) for operand in shape.broadcast)
+        cycles = count(sketch.compute.axes) / sketch.lanes / 2 + self._vector_bytes / 8
+        division = divide(
+            shape.rows,
+            size(shape.columns),
+            batches=count(shape.batch),
+            tile=(self._height, self._width),
+            most=(
+                sketch.target.l2_bytes // (4 * self._depth * sketch.element_bytes) if windows else None,
+                self._widest,
+            ),
+            panel_cost=4 if feed in (_Feed.WEIGHTS, _Feed.IN_PLACE) else 16,
+            threads=min(sketch.threads_for(cycles), config.thread_count()),
+        )
+        step = 8 if feed is _Feed.SLIVER else 32
+        fetches_ahead = (feed is _Feed.SLIVER or self._streams_weights) and self._depth >= 2 * step
+        block, *within = sketch.loops(self._deep, self._depth, *[step] * fetches_ahead)
+        panel, sliver, vector = sketch.loops(shape.columns, division.columns, self._width)
+        row_tasks, row_steps, unrolled = self._row_loops(division)
+        outer = [*(axis.name for axis in shape.batch), *row_tasks, panel]
+        middle = [sliver, *row_steps] if self._sliver_first else [*row_steps, sliver]
+        terms = [
+            name for axis in sketch.reductions for name in (within if axis is self._deep else [axis.name])
+        ]
+        inside = [block, *middle, *terms, *unrolled, vector]
+        sketch.arrange(*((outer, inside) if sketch.threads_for(cycles) > 1 else ([], [*outer, *inside])))
+
+        for operand in shape.vectors if feed not in (_Feed.IN_PLACE, _Feed.STREAMED) else ():
+            sketch.pack_at(sliver if feed is _Feed.SLIVER else block, operand.position)
+        for operand in filter(self._needs_packing, shape.broadcast):
+            per_tile = row_steps and not operand.slides and not self._sliver_first
+            sketch.pack_at(row_steps[-1] if per_tile else block, operand.position)
+        narrows = sketch.compute.dtype is not sketch.compute.value.dtype
+        if self._depth < size(self._deep) and (narrows or (self._sliver_first and self._rows > 4)):
+            sketch.buffer_at(panel)
+        elif access.arithmetic_cost(sketch.resolved.epilogue) > 8:
+            sketch.buffer_at(middle[-1])  # so that the epilogue is one loop, not a copy for each register
+        last = sketch.reductions[-1]
+        sketch.unroll(unrolled | {terms[-1]: size(last) if size(last) <= 4 else 2})
+        sketch.vectorize([vector])
+        for operand in shape.vectors:
+            if fetches_ahead:
+                sketch.prefetch_at(
+                    within[0], operand.position, 1, sliver if feed is _Feed.SLIVER else block, 2
+                )
+            if feed is _Feed.STREAMED and self._rows > 4:
+                ahead = ceil_div(3 * CACHE_LINE, self._width * sketch.element_bytes)
+                sketch.prefetch_at(terms[-1], operand.position, ahead, sliver)
+            elif (
+                feed in (_Feed.PANEL, _Feed.WEIGHTS)
+                and last is self._deep
+                and self._vector_bytes > sketch.target.l1_bytes
+            ):
+                sketch.prefetch_at(terms[-1], operand.position, 8)
+
+    def _row_loops(self, division: Division) -> tuple[list[str], list[str], dict[str, int]]:
+        """The loops over the rows: those that pick a task, those within it, and the register tile's."""
+        tasks, steps, unrolled = [], [], {}
+        for place, axis in enumerate(self._shape.rows):
+            innermost = axis is self._shape.rows[-1]
+            names = self._sketch.loops(
+                axis, *[division.block] * (place == division.place), *[self._height] * innermost
+            )
+            if innermost:
+                unrolled[names.pop()] = self._height
+            if place <= division.place:
+                tasks.append(names.pop(0))
+            steps += names
+        return tasks, steps, unrolled
+
+    def _needs_packing(self, operand: Operand) -> bool:
+        if not operand.is_plain(self._sketch.compute):
+            return True
+        if operand.slides or self._feed is _Feed.IN_PLACE:
+            return False
+        crowded = self._feed is _Feed.STREAMED and self._height > min(12, max(8, self._rows_in_l1()))
+        return crowded or bool(operand.strides(self._deep) - {1})

@@ -62,7 +62,11 @@ class Operand:
 
     def is_plain(self, compute: Compute) -> bool:
         """Whether it can be used straight from memory, with no padding or conversion."""
-        return isinstance(self.value, Load) and not self.is_padded and self.value.dtype.size >= compute.value.dtype.size
+        return (
+            isinstance(self.value, Load)
+            and not self.is_padded
+            and self.value.dtype.size >= compute.value.dtype.size
+        )
 
 
 class Sketch(PlanBuilder):
@@ -115,12 +119,18 @@ class Sketch(PlanBuilder):
             self.tile(axis.name, dict(zip(names[1:], sizes, strict=True)))
         return names
 
-    def tasks(self, axes: Sequence[Axis], tiles: Mapping[Axis, Sequence[int]], cycles: float, working_set: int = 0) -> "Tasks":
+    def tasks(
+        self, axes: Sequence[Axis], tiles: Mapping[Axis, Sequence[int]], cycles: float, working_set: int = 0
+    ) -> "Tasks":
         """Cuts the outermost of `axes` into tasks of some thousand cycles. Each axis also gets its `tiles`.
 
         Tasks are also small enough for their part of `working_set`, in bytes, to stay in cache.
         """
-        wanted = 1 if self.threads_for(cycles) == 1 else min(cycles / _CYCLES_PER_TASK, 16 * self.threads_for(cycles))
+        wanted = (
+            1
+            if self.threads_for(cycles) == 1
+            else min(cycles / _CYCLES_PER_TASK, 16 * self.threads_for(cycles))
+        )
         wanted = max(wanted, 8 * working_set / self.target.l2_bytes)
         outer: list[str] = []
         inner: dict[Axis, list[str]] = {}
@@ -175,7 +185,9 @@ def _mergeable_runs(compute: Compute) -> list[list[Axis]]:
 def _walks_as_one(compute: Compute, outer: Axis, inner: Axis) -> bool:
     nodes = visit.subexpressions(compute.value, compute.epilogue)
     # An index that is compared or converted would cost a division in each iteration.
-    computed = [each for node in nodes if isinstance(node, Op) and node.dtype is not INDEX for each in node.operands]
+    computed = [
+        each for node in nodes if isinstance(node, Op) and node.dtype is not INDEX for each in node.operands
+    ]
     if any(each.dtype is INDEX and {outer, inner} & each.reads for each in computed):
         return False
     for offset in (access.offset_of(node) for node in nodes if isinstance(node, Load)):
