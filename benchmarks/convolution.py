@@ -24,16 +24,10 @@ def convolution(
     side: int, channels: int, filters: int, window: int, stride: int, groups: int = 1, batch: int = 1
 ) -> Contest:
     x, w = random(batch, side, side, channels), random(window, window, channels // groups, filters)
-    module = tilery.compile(
-        graph_of(lambda x: O.conv2d(x, O.constant(w), stride, window // 2, groups=groups), x)
-    )
+    module = tilery.compile(graph_of(lambda x: O.conv2d(x, O.constant(w), stride, window // 2, groups=groups), x))
     image = torch.from_numpy(x).permute(0, 3, 1, 2)
     weights = torch.from_numpy(w).permute(3, 2, 0, 1).contiguous(memory_format=torch.channels_last)
-    peers = {
-        "torch": lambda: F.conv2d(image, weights, None, stride, window // 2, groups=groups).permute(
-            0, 2, 3, 1
-        )
-    }
+    peers = {"torch": lambda: F.conv2d(image, weights, None, stride, window // 2, groups=groups).permute(0, 2, 3, 1)}
     name = f"{window}×{window}/{stride} {f'{batch}×' * (batch > 1)}{side}² {channels}→{filters}{f' in {groups} groups' * (groups > 1)}"
     return Contest(name, partial(module, x), peers, 2 * module(x).size * w.size // filters)
 

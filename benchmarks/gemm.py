@@ -57,9 +57,7 @@ def _by_hand(graph: tilery.Graph) -> tilery.Module:
 def hand_schedule() -> None:
     def contests() -> Iterator[Contest]:
         contest = product(509, 509, 509, _by_hand)
-        yield Contest(
-            contest.name, contest.tilery, {"OpenBLAS": contest.peers["OpenBLAS"]}, contest.operations
-        )
+        yield Contest(contest.name, contest.tilery, {"OpenBLAS": contest.peers["OpenBLAS"]}, contest.operations)
 
     compare("A hand schedule with a 6×16 tile", contests, [1], rounds=61)
 

@@ -62,9 +62,7 @@ def _contests() -> Iterator[Contest]:
     yield _contest("gelu 512×3072", O.gelu, F.gelu, (512, 3072))
     yield _contest("transpose 1021×2048", O.transpose, lambda x: x.T.contiguous(), (1021, 2048))
     for name, axis in (("row sums", 1), ("column sums", 0), ("total", None)):
-        yield _contest(
-            f"{name} 2048×1000", partial(O.sum, axis=axis), partial(torch.sum, dim=axis), (2048, 1000)
-        )
+        yield _contest(f"{name} 2048×1000", partial(O.sum, axis=axis), partial(torch.sum, dim=axis), (2048, 1000))
     yield _contest("row maxima 2048×1000", partial(O.max, axis=1), partial(torch.amax, dim=1), (2048, 1000))
     yield _contest("softmax, spelled out, 1536×128", _softmax, partial(torch.softmax, dim=-1), (1536, 128))
 

@@ -62,9 +62,7 @@ def run() -> None:
     use_threads(1)
     a, b = random(4, 4), random(4, 4)
     module = tilery.compile(graph_of(O.matmul, a, b))
-    result = race(
-        {"tilery": partial(module, a, b), "torch": partial(torch.add, *map(torch.from_numpy, (a, b)))}, 31
-    )
+    result = race({"tilery": partial(module, a, b), "torch": partial(torch.add, *map(torch.from_numpy, (a, b)))}, 31)
     table.add_row(
         "a call on 4×4 arrays",
         f"{result.seconds('tilery') * 1e6:.2f} µs, {result.speedup('torch', 'tilery'):.2f}× torch.add",
@@ -75,7 +73,5 @@ def run() -> None:
     table.add_row("GEMM 2048³", tilery.compile(graph_of(O.matmul, large, large)).explain().splitlines()[1])
     with tempfile.TemporaryDirectory() as cache:
         resident = _in_new_process(_MANY_MODULES, cache)
-    table.add_row(
-        "resident after 250, 500 and 1,000 modules", ", ".join(f"{size:.1f}" for size in resident) + " MiB"
-    )
+    table.add_row("resident after 250, 500 and 1,000 modules", ", ".join(f"{size:.1f}" for size in resident) + " MiB")
     console.print(table)

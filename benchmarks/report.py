@@ -53,9 +53,7 @@ def compare(
     """Prints Tilery's speed over the fastest peer's for each contest; above 1 is a win."""
     for threads in thread_counts:
         use_threads(threads)
-        table = Table(
-            "case", "Tilery ms", "GFLOP/s", "peers ms", "ratio", title=f"{title}, threads: {threads}"
-        )
+        table = Table("case", "Tilery ms", "GFLOP/s", "peers ms", "ratio", title=f"{title}, threads: {threads}")
         ratios = []
         for contest in contests():
             _check(contest)

@@ -34,17 +34,13 @@ def build_graph(weights: dict[str, np.ndarray]) -> tilery.Graph:
         filters = weights[f"{conv}.weight"].transpose(2, 3, 1, 0)  # torch's FCRS to RSCF
         mean, variance, gain, shift = (O.constant(weights[f"{norm}.{name}"]) for name in STATISTICS)
         scale = gain / O.sqrt(variance + EPSILON)  # only constants, so it is computed once
-        return O.conv2d(x, O.constant(filters), stride, len(filters) // 2, name=conv) * scale + (
-            shift - mean * scale
-        )
+        return O.conv2d(x, O.constant(filters), stride, len(filters) // 2, name=conv) * scale + (shift - mean * scale)
 
     with O.graph("resnet18_front") as builder:
         x = O.tensor((1, 224, 224, 3), "float32", name="image")
         x = O.max_pool2d(O.relu(conv_norm(x, "conv1", "bn1", 2)), 3, stride=2, padding=1)
         for block, stride in BLOCKS.items():
-            skip = (
-                x if stride == 1 else conv_norm(x, f"{block}.downsample.0", f"{block}.downsample.1", stride)
-            )
+            skip = x if stride == 1 else conv_norm(x, f"{block}.downsample.0", f"{block}.downsample.1", stride)
             x = O.relu(conv_norm(x, f"{block}.conv1", f"{block}.bn1", stride))
             x = O.relu(conv_norm(x, f"{block}.conv2", f"{block}.bn2", 1) + skip)
     return builder.graph
@@ -56,9 +52,7 @@ def with_torch(weights: dict[str, torch.Tensor], image: np.ndarray) -> np.ndarra
         x = F.conv2d(x, filters, None, stride, filters.shape[-1] // 2)
         return F.batch_norm(x, *(weights[f"{norm}.{name}"] for name in STATISTICS), eps=EPSILON)
 
-    x = F.max_pool2d(
-        conv_norm(torch.from_numpy(image).permute(0, 3, 1, 2), "conv1", "bn1", 2).relu(), 3, 2, 1
-    )
+    x = F.max_pool2d(conv_norm(torch.from_numpy(image).permute(0, 3, 1, 2), "conv1", "bn1", 2).relu(), 3, 2, 1)
     for block, stride in BLOCKS.items():
         skip = x if stride == 1 else conv_norm(x, f"{block}.downsample.0", f"{block}.downsample.1", stride)
         x = conv_norm(x, f"{block}.conv1", f"{block}.bn1", stride).relu()
@@ -69,15 +63,11 @@ def with_torch(weights: dict[str, torch.Tensor], image: np.ndarray) -> np.ndarra
 def main() -> None:
     weights, image = download_weights(), photograph()
     tensors = {name: torch.from_numpy(array) for name, array in weights.items()}
-    tensors |= {
-        name: each.to(memory_format=torch.channels_last) for name, each in tensors.items() if each.ndim == 4
-    }
+    tensors |= {name: each.to(memory_format=torch.channels_last) for name, each in tensors.items() if each.ndim == 4}
     module = tilery.compile(build_graph(weights))
     features, expected = module(image), with_torch(tensors, image)
     np.testing.assert_allclose(features, expected, rtol=1e-4, atol=1e-4)
-    print(
-        f"features {features.shape} match torch; the largest difference is {np.abs(features - expected).max():.1e}"
-    )
+    print(f"features {features.shape} match torch; the largest difference is {np.abs(features - expected).max():.1e}")
     result = race({"Tilery": lambda: module(image), "torch": lambda: with_torch(tensors, image)}, rounds=5)
     print(", ".join(f"{name} {result.seconds(name) * 1e3:.1f} ms" for name in result.samples))
 

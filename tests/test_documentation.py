@@ -13,9 +13,7 @@ from support.harness import skip_outside_ci
 import tilery
 
 ROOT = Path(__file__).parent.parent
-PAGES = [
-    page for page in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))) if "```python" in page.read_text()
-]
+PAGES = [page for page in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))) if "```python" in page.read_text()]
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
@@ -45,8 +43,6 @@ def test_pretrained_resnet_layers_match_torch_on_a_photograph():
     except OSError as problem:
         skip_outside_ci(f"the weights of timm/resnet18.a1_in1k cannot be downloaded: {problem}")
     image = example["photograph"]()
-    expected = example["with_torch"](
-        {name: torch.from_numpy(array) for name, array in weights.items()}, image
-    )
+    expected = example["with_torch"]({name: torch.from_numpy(array) for name, array in weights.items()}, image)
     assert expected.max() > 1
     np.testing.assert_allclose(tilery.compile(example["build_graph"](weights))(image), expected, 1e-4, 1e-4)

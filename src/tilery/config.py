@@ -54,9 +54,7 @@ def as_integer(value: object) -> int | None:
         return None
 
 
-def whole_number(
-    value: object, what: str, low: int, high: int, error: type[Exception] = ArgumentError
-) -> int:
+def whole_number(value: object, what: str, low: int, high: int, error: type[Exception] = ArgumentError) -> int:
     number = as_integer(value)
     if number is None or not low <= number <= high:
         raise error(f"{what} must be a whole number from {low} to {high}, got {brief(value)}")

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, Literal, TypeAlias
+from typing import Any, Literal, TypeAlias, cast
 
 import numpy as np
 import numpy.typing as npt
@@ -64,7 +64,7 @@ class DType:
         if self is BFLOAT16:
             import ml_dtypes  # takes longer to import than all of Tilery
 
-            return np.dtype(ml_dtypes.bfloat16)
+            return cast(np.dtype[Any], np.dtype(ml_dtypes.bfloat16))
         return np.dtype("int64" if self is INDEX else self.name)
 
     def __repr__(self) -> str:

@@ -1,7 +1,6 @@
 """Writes files so that a reader, or a crash, finds the old content or the new and nothing between."""
 
 import os
-import secrets
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -15,7 +14,7 @@ def replacing(path: Path) -> Iterator[Path]:
         return
     path = Path(os.path.realpath(path))
     path.parent.mkdir(parents=True, exist_ok=True)
-    draft = path.with_name(f".{secrets.token_hex(8)}.partial")
+    draft = path.with_name(f".{os.urandom(8).hex()}.partial")
     try:
         yield draft
         draft.replace(path)

@@ -1,6 +1,6 @@
 """What the compiler knows of a CPU: instructions, vector width, registers and caches."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 from pathlib import Path
 
@@ -22,6 +22,8 @@ class Target:
     features: frozenset[str]
     l1_bytes: int
     l2_bytes: int
+    threads: int = 1
+    """How many threads default schedules divide their work for. Code runs on any number."""
 
     @property
     def architecture(self) -> str:
@@ -89,7 +91,10 @@ _KNOWN_CPUS = {name: family[:3] for family in _FAMILIES for name in family[3].sp
 
 def target_for(cpu: str = "native") -> Target:
     """The target of an LLVM CPU name. "native" is TILERY_CPU if that is set, else this machine."""
-    name = config.default_cpu() if cpu == "native" else cpu
+    return replace(_named(config.default_cpu() if cpu == "native" else cpu), threads=config.thread_count())
+
+
+def _named(name: str) -> Target:
     if name == "native":
         return host()
     if not isinstance(name, str) or name not in _KNOWN_CPUS:

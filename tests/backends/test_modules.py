@@ -27,19 +27,14 @@ def test_the_objects_know_where_they_came_from():
 
 def test_an_evaluator_gives_one_time_for_each_repeat():
     module = tilery.compile(matmul_backend().graph)
-    seconds, code, message = module.get_evaluator(
-        repeat=3, number=2, min_repeat_ms=1, validate=True
-    ).evaluate()
+    seconds, code, message = module.get_evaluator(repeat=3, number=2, min_repeat_ms=1, validate=True).evaluate()
     assert (len(seconds), code, message) == (3, 0, "")
     assert min(seconds) > 0
 
 
 def test_an_executor_fills_the_given_outputs():
     a, b, c = integers((40, 16)), integers((16, 24)), np.zeros((40, 24), "f")
-    assert (
-        tilery.compile(matmul_backend().graph).get_executor(validate=True, parameters=([a, b], [c])).execute()
-        == 0
-    )
+    assert tilery.compile(matmul_backend().graph).get_executor(validate=True, parameters=([a, b], [c])).execute() == 0
     np.testing.assert_array_equal(c, a @ b)
 
 
@@ -95,15 +90,11 @@ def test_validation_sees_an_output_that_was_not_written(dtype, monkeypatch):
 
 def test_every_stage_can_be_printed_or_dumped(tmp_path, monkeypatch, capsys):
     monkeypatch.setenv("TILERY_DUMP", str(tmp_path))
-    matmul_backend().get_compiler(
-        print_source_ir=True, print_transformed_ir=True, print_assembly=True
-    ).compile()
+    matmul_backend().get_compiler(print_source_ir=True, print_transformed_ir=True, print_assembly=True).compile()
     printed = capsys.readouterr().out
     assert printed.index(" in vector(") < printed.index("[lanes(") < printed.index("tilery_main:")
     names = sorted(path.name.split(".", 2)[2] for path in tmp_path.iterdir())
-    assert {"graph.txt", "structured.txt", "vectorize.txt", "memory.txt", "source.ll", "assembly.s"} <= set(
-        names
-    )
+    assert {"graph.txt", "structured.txt", "vectorize.txt", "memory.txt", "source.ll", "assembly.s"} <= set(names)
 
 
 @pytest.mark.parametrize(
@@ -131,5 +122,7 @@ def test_a_bad_option_is_refused(mistake, message):
 
 
 def test_importing_tilery_loads_nothing_heavy():
-    code = "import sys, tilery; print([name for name in ('torch', 'ml_dtypes', 'typer', 'rich') if name in sys.modules])"
+    code = (
+        "import sys, tilery; print([name for name in ('torch', 'ml_dtypes', 'typer', 'rich') if name in sys.modules])"
+    )
     assert python(code) == "[]"

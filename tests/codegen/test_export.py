@@ -52,9 +52,7 @@ def test_two_libraries_with_their_weights_serve_one_c_program(linker, tmp_path):
     command = [linker, "-Wall", "-Wextra", "-Werror", "main.c", "./first.so", "./second.so", "-o", "main"]
     subprocess.run(command, cwd=folder, check=True)
     raw = subprocess.check_output(["./main"], cwd=folder, input=X.tobytes(), env={"TILERY_NUM_THREADS": "3"})
-    np.testing.assert_array_equal(
-        np.frombuffer(raw, "f").reshape(2, 200, 130), np.maximum([X @ W, X @ -W], 0)
-    )
+    np.testing.assert_array_equal(np.frombuffer(raw, "f").reshape(2, 200, 130), np.maximum([X @ W, X @ -W], 0))
 
 
 def test_an_executable_reads_and_writes_raw_files(linker, tmp_path):

@@ -21,9 +21,7 @@ def test_bias_activation_and_residual_ride_on_the_accumulator():
 
 def test_a_result_that_one_chain_reads_twice_is_still_fused():
     a = integers((20, 20))
-    assert (
-        kernels(check(lambda a: (lambda y: y * O.relu(y))(a @ a), [a], (a @ a) * np.maximum(a @ a, 0))) == 1
-    )
+    assert kernels(check(lambda a: (lambda y: y * O.relu(y))(a @ a), [a], (a @ a) * np.maximum(a @ a, 0))) == 1
 
 
 @pytest.mark.parametrize(
@@ -120,9 +118,7 @@ def test_a_random_graph_equals_numpy(seed):
     def network(side, *values):
         generator, values = random.Random(seed), list(values)
         for _ in range(generator.randint(2, 9)):
-            values.append(
-                generator.choice(STEPS)[side](generator.choice(values[-2:]), generator.choice(values))
-            )
+            values.append(generator.choice(STEPS)[side](generator.choice(values[-2:]), generator.choice(values)))
         return values[-1], generator.choice(values)
 
     x, y, w = (integers((18, 18), "int64", number) for number in range(3))

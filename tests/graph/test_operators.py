@@ -32,9 +32,7 @@ DTYPES = ["float16", ml_dtypes.bfloat16, "float32", "float64", *INTEGERS]
 def test_matmul_in_each_regime_of_the_default_schedule(m, n, k, cpu):
     a, b, bias = integers((m, k)), integers((k, n), seed=1), integers((n,))
     check(O.matmul, [a, b], a @ b, cpu=cpu)
-    check(
-        lambda a, b: O.relu(a @ O.transpose(b) + bias), [a, b.T.copy()], np.maximum(a @ b + bias, 0), cpu=cpu
-    )
+    check(lambda a, b: O.relu(a @ O.transpose(b) + bias), [a, b.T.copy()], np.maximum(a @ b + bias, 0), cpu=cpu)
     check(lambda a: O.transpose(a) @ O.constant(b), [a.T.copy()], a @ b, cpu=cpu)
 
 
@@ -118,9 +116,7 @@ def test_conv2d_with_uneven_padding():
 @pytest.mark.parametrize("arguments", [(2,), (3, 2, 1), ((2, 3), (1, 2)), (29,)])
 def test_pooling(name, arguments):
     x = normal((2, 29, 29, 70)) - 3
-    expected = (
-        getattr(F, name)(torch.from_numpy(x).permute(0, 3, 1, 2), *arguments).permute(0, 2, 3, 1).numpy()
-    )
+    expected = getattr(F, name)(torch.from_numpy(x).permute(0, 3, 1, 2), *arguments).permute(0, 2, 3, 1).numpy()
     check(lambda x: getattr(O, name)(x, *arguments), [x], expected, 1e-5)
 
 
@@ -203,11 +199,7 @@ def test_python_operators_promote_as_numpy_does(name, dtype):
 @pytest.mark.parametrize(("dtype", "tolerance"), [("float16", 2e-3), ("float32", 1e-6), ("float64", 1e-14)])
 def test_unary_functions(name, dtype, tolerance):
     x = normal((7, 33), dtype) * 3
-    expected = (
-        (F.gelu if name == "gelu" else getattr(torch, name))(torch.from_numpy(x).double())
-        .numpy()
-        .astype(dtype)
-    )
+    expected = (F.gelu if name == "gelu" else getattr(torch, name))(torch.from_numpy(x).double()).numpy().astype(dtype)
     check(getattr(O, name), [x], expected, tolerance)
 
 
@@ -288,9 +280,7 @@ def test_a_users_operator_with_a_reduction_and_an_epilogue():
     a, b, k = normal((50, 30)), normal((70, 30), seed=1), O.reduce_axis(30)
 
     def distances(a, b):
-        return O.compute(
-            (50, 70), lambda i, j: O.sqrt(O.sum((a[i, k] - b[j, k]) * (a[i, k] - b[j, k]), axis=k))
-        )
+        return O.compute((50, 70), lambda i, j: O.sqrt(O.sum((a[i, k] - b[j, k]) * (a[i, k] - b[j, k]), axis=k)))
 
     check(distances, [a, b], np.linalg.norm(a[:, None] - b, axis=2), 1e-5)
 
@@ -299,9 +289,7 @@ def test_a_users_operator_with_conditions_on_indices():
     x = normal((20, 20))
 
     def function(x):
-        return O.compute(
-            (20, 20), lambda i, j: O.where(i == j, i, O.where((j > 0) & (i > j), x[i, j - 1], 0))
-        )
+        return O.compute((20, 20), lambda i, j: O.where(i == j, i, O.where((j > 0) & (i > j), x[i, j - 1], 0)))
 
     shifted = np.tril(np.pad(x, ((0, 0), (1, 0)))[:, :-1], -1)
     check(function, [x], shifted + np.diag(np.arange(20, dtype=np.float32)))

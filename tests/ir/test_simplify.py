@@ -22,9 +22,7 @@ trees = st.recursive(
     st.integers(-20, 70) | st.sampled_from(VARIABLES),
     lambda tree: (
         st.tuples(st.sampled_from(["add", *BINARY]), tree, tree)
-        | st.tuples(
-            st.sampled_from(list(BY_CONSTANT)), tree, st.sampled_from([-3, 1, 2, 3, 4, 6, 8, 16, 32, 48])
-        )
+        | st.tuples(st.sampled_from(list(BY_CONSTANT)), tree, st.sampled_from([-3, 1, 2, 3, 4, 6, 8, 16, 32, 48]))
         | st.tuples(st.sampled_from(list(COMPARISONS)), tree, tree, tree, tree)
     ),
     max_leaves=10,
@@ -49,9 +47,7 @@ def value(tree, point):
 
 
 def evaluated(expression, point):
-    return interpreter.evaluate(
-        expression, {variable: np.asarray(at) for variable, at in point.items()}, None
-    )
+    return interpreter.evaluate(expression, {variable: np.asarray(at) for variable, at in point.items()}, None)
 
 
 @settings(derandomize=True, max_examples=600, deadline=None, database=None)
@@ -75,9 +71,7 @@ def test_reindexing_names_the_same_element_and_costs_no_division_in_the_end(seed
     indices = [build.counter(f"i{place}", size) for place, size in enumerate(shape)]
     moved = build.reindex(indices, shape, other)
     grids = dict(zip(indices, np.indices(shape), strict=True))
-    for index, expected in zip(
-        moved, np.unravel_index(np.arange(np.prod(shape)).reshape(shape), other), strict=True
-    ):
+    for index, expected in zip(moved, np.unravel_index(np.arange(np.prod(shape)).reshape(shape), other), strict=True):
         np.testing.assert_array_equal(np.broadcast_to(evaluated(index, grids), shape), expected)
     assert all(isinstance(term, Var) for term in build.ravel(moved, other).operands)
 

@@ -41,11 +41,7 @@ def test_the_stated_error_bound_holds(name, dtype, cpu):
     x = samples(dtype)
     actual = compiled(getattr(O, name), x, cpu)
     with np.errstate(all="ignore"):
-        exact = (
-            scipy.special.erf(x.astype(np.float64))
-            if name == "erf"
-            else getattr(np, name)(x.astype(np.longdouble))
-        )
+        exact = scipy.special.erf(x.astype(np.float64)) if name == "erf" else getattr(np, name)(x.astype(np.longdouble))
         rounded = exact.astype(dtype)
         finite = np.isfinite(rounded)
         errors = np.abs(actual - exact)[finite] / np.spacing(np.abs(rounded[finite]))
@@ -63,14 +59,10 @@ def test_every_narrow_float_widens_exactly_and_every_tie_rounds_to_even(narrow, 
         wide = every.astype(np.float32)
         np.testing.assert_array_equal(compiled(lambda x: O.cast(x, "float32"), every, cpu), wide)
         ties = wide[:-1] / 2 + wide[1:] / 2
-        x = np.concatenate(
-            [wide, ties, np.nextafter(ties, np.inf), np.nextafter(ties, -np.inf), samples(np.float32)]
-        )
+        x = np.concatenate([wide, ties, np.nextafter(ties, np.inf), np.nextafter(ties, -np.inf), samples(np.float32)])
         actual, expected = compiled(lambda x: O.cast(x, narrow), x, cpu), x.astype(narrow)
         assert np.isnan(actual.astype(np.float32))[np.isnan(x)].all()
-    np.testing.assert_array_equal(
-        actual.view(np.uint16)[~np.isnan(x)], expected.view(np.uint16)[~np.isnan(x)]
-    )
+    np.testing.assert_array_equal(actual.view(np.uint16)[~np.isnan(x)], expected.view(np.uint16)[~np.isnan(x)])
 
 
 @pytest.mark.parametrize("cpu", RUNNABLE_CPUS)
@@ -78,9 +70,7 @@ def test_every_narrow_float_widens_exactly_and_every_tie_rounds_to_even(narrow, 
 def test_float64_rounds_once(narrow, bits, cpu):
     """Through float32, the second value would land on a tie and round down. Baseline x86-64 has no F16C."""
     x = np.array([1.5, 1 + 2.0 ** -(bits + 1) + 2.0**-40, -1e300, 1e-300])
-    check(
-        lambda x: O.cast(x, narrow), [x], np.array([1.5, 1 + 2.0**-bits, -np.inf, 0]).astype(narrow), cpu=cpu
-    )
+    check(lambda x: O.cast(x, narrow), [x], np.array([1.5, 1 + 2.0**-bits, -np.inf, 0]).astype(narrow), cpu=cpu)
 
 
 @pytest.mark.parametrize("dtype", ["int8", "uint8", "int32", "uint32", "int64", "uint64"])

@@ -154,9 +154,7 @@ def test_symbolic_sizes_are_specialised_per_call_in_a_bounded_cache(monkeypatch)
     first = module.specialised([A[:3], A[0, :3]])
     assert module.specialised([B[:3], B[0, :3]]) is first
     for n in (3, 0, 17):
-        assert_matches(
-            module(A[:n], A[0, :n]), np.pad(A[:n] @ B + A[0, :n, None], ((1, 1), (0, 0))).reshape(-1, 5, 6)
-        )
+        assert_matches(module(A[:n], A[0, :n]), np.pad(A[:n] @ B + A[0, :n, None], ((1, 1), (0, 0))).reshape(-1, 5, 6))
     assert module.specialised([A[:3], A[0, :3]]) is not first
     with pytest.raises(tilery.ArgumentError, match="while N is 3 elsewhere"):
         module(A[:3], A[0, :4])

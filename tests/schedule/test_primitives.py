@@ -22,11 +22,7 @@ def compiled(s, inputs=(A, B), expected=A @ B):
 
 
 def loops(s):
-    return [
-        line.strip().split(":")[0]
-        for line in str(s.schedule()).splitlines()
-        if line.strip().startswith("for")
-    ]
+    return [line.strip().split(":")[0] for line in str(s.schedule()).splitlines() if line.strip().startswith("for")]
 
 
 def test_no_directive_is_the_plain_nest():
@@ -55,9 +51,7 @@ def test_a_three_way_split_with_each_way_to_name_a_root():
     s.vectorize(["j"], root="./low")
     s.interchange(["j"], root="C/middle")
     s.unroll({"i": 3}, root="high")
-    assert [loop for loop in loops(s) if " i " in loop] == [
-        f"for i in range({extent})" for extent in (8, 12, 20)
-    ]
+    assert [loop for loop in loops(s) if " i " in loop] == [f"for i in range({extent})" for extent in (8, 12, 20)]
     compiled(s)
 
 
@@ -156,9 +150,7 @@ def test_a_schedule_is_a_snapshot_and_a_refused_directive_changes_nothing():
 
 def test_a_default_schedule_prints_as_python_that_gives_the_same_code():
     w = integers((3, 3, 8, 40))
-    graph = graph_of(
-        lambda x: O.sum(O.relu(O.conv2d(O.pad2d(x, 1), w, name="conv")), 1), integers((2, 9, 9, 8))
-    )
+    graph = graph_of(lambda x: O.sum(O.relu(O.conv2d(O.pad2d(x, 1), w, name="conv")), 1), integers((2, 9, 9, 8)))
     scope = {"backend": Backend(graph)}
     exec(scope["backend"].default_schedule().source(), scope)
     replayed = tilery.compile(graph, schedule=scope["s"].schedule())
@@ -168,8 +160,7 @@ def test_a_default_schedule_prints_as_python_that_gives_the_same_code():
 def test_an_einsum_gets_the_schedule_of_the_matmul_that_it_is():
     a, b = integers((300, 200)), integers((200, 100))
     einsum, matmul = (
-        Backend(graph_of(f, a, b)).default_schedule()
-        for f in (lambda *xs: O.einsum("ik,kj->ij", *xs), O.matmul)
+        Backend(graph_of(f, a, b)).default_schedule() for f in (lambda *xs: O.einsum("ik,kj->ij", *xs), O.matmul)
     )
     assert einsum.source() == matmul.source()
     assert "pack_at" in einsum.source()
@@ -248,9 +239,7 @@ def test_a_mistake_is_named(mistake, message):
 def test_an_unroll_that_would_explode_is_refused():
     s = matmul_backend(4096, 4096, 4096).get_scheduler()
     s.unroll({"i": 4096, "j": 4096})
-    with pytest.raises(
-        tilery.ScheduleError, match=r"'i' \(4096 copies\) × 'j' \(4096 copies\) exceeds the limit"
-    ):
+    with pytest.raises(tilery.ScheduleError, match=r"'i' \(4096 copies\) × 'j' \(4096 copies\) exceeds the limit"):
         s.schedule()
 
 

@@ -69,8 +69,7 @@ def test_every_access_stays_inside_its_buffer_at_both_levels():
         for program in (lowered.program, pipeline.lower(lowered.program, target)):
             arrays = dict(zip(lowered.inputs, case.inputs, strict=True)) | lowered.constants
             arrays |= {
-                buffer: np.full(buffer.shape, 99, buffer.dtype.numpy)
-                for buffer in lowered.outputs + lowered.derived
+                buffer: np.full(buffer.shape, 99, buffer.dtype.numpy) for buffer in lowered.outputs + lowered.derived
             }
             for entry in filter(None, (program.prepare, program.main)):
                 interpreter.run(entry, [arrays[buffer] for buffer in entry.parameters])

@@ -20,9 +20,7 @@ class Case:
 
 
 def _size(random, most=40):
-    return random.choice(
-        [1, 2, 3, random.randint(1, most), random.randint(1, most), random.randint(most // 2, most)]
-    )
+    return random.choice([1, 2, 3, random.randint(1, most), random.randint(1, most), random.randint(most // 2, most)])
 
 
 def _case(function, inputs, expected, **traits):
@@ -99,12 +97,7 @@ def pooling(random):
 
 
 def reduction(random):
-    x = (
-        integers(
-            [_size(random, 50) for _ in range(random.randint(1, 3))], random.choice(["float32", "int16"])
-        )
-        - 4
-    )
+    x = integers([_size(random, 50) for _ in range(random.randint(1, 3))], random.choice(["float32", "int16"])) - 4
     axes = tuple(sorted(random.sample(range(x.ndim), random.randint(1, x.ndim))))
     kind = random.choice(["sum", "max", "min"])
     expected = getattr(np, kind)(x, axes) * 2
@@ -112,9 +105,7 @@ def reduction(random):
 
 
 def movement(random):
-    x = integers(
-        [_size(random) for _ in range(random.randint(1, 3))], random.choice(["float32", "uint8", "float64"])
-    )
+    x = integers([_size(random) for _ in range(random.randint(1, 3))], random.choice(["float32", "uint8", "float64"]))
     order = random.sample(range(x.ndim), x.ndim)
     margins = {axis: (random.randint(0, 3), random.randint(0, 3)) for axis in range(x.ndim)}
     padded = np.pad(x.transpose(order), list(margins.values()), constant_values=7)

@@ -62,9 +62,7 @@ class Fenced:
 def assert_matches(actual, expected, tolerance=0):
     assert (actual.shape, actual.dtype) == (expected.shape, expected.dtype)
     if tolerance:
-        np.testing.assert_allclose(
-            actual.astype(np.float64), expected.astype(np.float64), tolerance, tolerance
-        )
+        np.testing.assert_allclose(actual.astype(np.float64), expected.astype(np.float64), tolerance, tolerance)
     elif actual.dtype.kind in "iub":
         np.testing.assert_array_equal(actual, expected)
     else:
@@ -91,9 +89,7 @@ def check(function, inputs, expected, tolerance=0, cpu="native"):
     """The interpreter and the default schedule must both give what an independent reference gave."""
     graph = graph_of(function, *inputs)
     references = expected if isinstance(expected, tuple) else (expected,)
-    for tensor, reference in zip(
-        graph.forward([tilery.Tensor(array) for array in inputs]), references, strict=True
-    ):
+    for tensor, reference in zip(graph.forward([tilery.Tensor(array) for array in inputs]), references, strict=True):
         assert_matches(tensor.numpy(), np.asarray(reference), tolerance)
     module = Backend(graph).get_compiler(cpu=cpu).compile()
     check_module(module, inputs, expected, tolerance)
@@ -104,9 +100,7 @@ def python(code, *, wait=True, **environment):
     """Runs code in a fresh process and returns what it printed."""
     command = [sys.executable, "-c", textwrap.dedent(code)]
     settings = os.environ | {name: str(value) for name, value in environment.items()}
-    process = subprocess.Popen(
-        command, env=settings, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True
-    )
+    process = subprocess.Popen(command, env=settings, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
     return finished(process) if wait else process
 
 

@@ -6,9 +6,7 @@ import numpy as np
 def windows(x, size, stride, padding, dilation=(1, 1), fill=0):
     """For each tap (r, s) of a window, the NHWC array of the pixels that it meets."""
     x = np.pad(x, ((0, 0), *padding, (0, 0)), constant_values=fill)
-    height, width = (
-        (x.shape[1 + side] - (size[side] - 1) * dilation[side] - 1) // stride[side] + 1 for side in (0, 1)
-    )
+    height, width = ((x.shape[1 + side] - (size[side] - 1) * dilation[side] - 1) // stride[side] + 1 for side in (0, 1))
     for r, s in np.ndindex(*size):
         yield (r, s), x[:, r * dilation[0] :: stride[0], s * dilation[1] :: stride[1]][:, :height, :width]
 

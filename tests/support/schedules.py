@@ -25,23 +25,14 @@ class RandomSchedule:
         for dim, chain in chains.items():
             while len(chain) < 3 and self.chance(0.9 / len(chains)):
                 parent, limit = chain[-1]
-                sizes = [
-                    size
-                    for size in (1, 2, 3, 4, 5, 6, 8, 16, 17, 32, 48, 100)
-                    if size <= limit or parent == dim
-                ]
+                sizes = [size for size in (1, 2, 3, 4, 5, 6, 8, 16, 17, 32, 48, 100) if size <= limit or parent == dim]
                 chain.append((f"{dim}{next(self.numbers)}t", random.choice(sizes)))
                 s.tile(parent, {chain[-1][0]: chain[-1][1]}, root)
         cuts = [
-            (dim, place)
-            for dim, chain in chains.items()
-            for place in range(len(chain))
-            if _extent(chain, place) > 1
+            (dim, place) for dim, chain in chains.items() for place in range(len(chain)) if _extent(chain, place) > 1
         ]
         cut = random.choice(cuts) if cuts and depth < 2 and self.chance(0.25) else None
-        kept = {
-            dim: len(chain) if cut is None else random.randint(0, len(chain)) for dim, chain in chains.items()
-        }
+        kept = {dim: len(chain) if cut is None else random.randint(0, len(chain)) for dim, chain in chains.items()}
         if cut is not None:
             kept[cut[0]] = cut[1]
         slots = [dim for dim, count in kept.items() for _ in range(count)]
@@ -64,9 +55,7 @@ class RandomSchedule:
         ]
         names = [f"part{next(self.numbers)}" for _ in starts]
         self.scheduler.split(chains[cut[0]][cut[1]][0], dict(zip(names, starts, strict=True)), root)
-        return {
-            name: stop - start for name, start, stop in zip(names, starts, [*starts[1:], extent], strict=True)
-        }
+        return {name: stop - start for name, start, stop in zip(names, starts, [*starts[1:], extent], strict=True)}
 
     def annotate(self, root, chains, loops, copies, threaded, innermost):
         random, s = self.random, self.scheduler
@@ -74,9 +63,7 @@ class RandomSchedule:
         reduces = [dim in self.reductions for dim, _ in loops]
         trips = [_trips(chains[dim], place) for dim, place in loops]
         free = len(names)
-        while (
-            innermost and free and len(names) - free < 2 and self.chance(0.8 if free == len(names) else 0.2)
-        ):
+        while innermost and free and len(names) - free < 2 and self.chance(0.8 if free == len(names) else 0.2):
             cost = -(-trips[free - 1] // 8) if free == len(names) else trips[free - 1]
             if copies * cost > 48:
                 break
@@ -85,17 +72,11 @@ class RandomSchedule:
         parallel = []
         if free and not threaded and self.chance(0.5):
             start = random.randrange(free)
-            parallel = list(
-                itertools.takewhile(lambda place: not reduces[place], range(start, min(free, start + 3)))
-            )
+            parallel = list(itertools.takewhile(lambda place: not reduces[place], range(start, min(free, start + 3))))
             s.parallelize([names[place] for place in parallel], root)
         for place in reversed(range(free)):
             factor = random.choice([2, 3, 4, trips[place], 1000])
-            if (
-                place not in parallel
-                and self.chance(0.6 / (free - place))
-                and copies * min(factor, trips[place]) <= 48
-            ):
+            if place not in parallel and self.chance(0.6 / (free - place)) and copies * min(factor, trips[place]) <= 48:
                 copies *= min(factor + 1, trips[place])
                 s.unroll({names[place]: factor}, root)
         for place, name in enumerate(names[:free]):
@@ -111,9 +92,7 @@ class RandomSchedule:
                 s.buffer_at(name, root=root)
             if self.chance(0.3 / free):
                 operand = random.choice([None, *range(self.operands)])
-                s.prefetch_at(
-                    name, operand, random.randint(0, 3), random.choice(names[: place + 1]), root=root
-                )
+                s.prefetch_at(name, operand, random.randint(0, 3), random.choice(names[: place + 1]), root=root)
         while root == "N" and free and self.fusions:
             primitive, *arguments = self.fusions.pop()
             getattr(s, primitive)(random.choice(names[:free]), *arguments, root=root)

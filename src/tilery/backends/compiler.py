@@ -40,9 +40,7 @@ class Compiler:
         """With no schedule, every node gets its default."""
         graph, options = self._backend.graph, self._options
         if not isinstance(schedule, Schedule | None):
-            raise ArgumentError(
-                f"compile: expected a Schedule, from a scheduler's schedule(); got {brief(schedule)}"
-            )
+            raise ArgumentError(f"compile: expected a Schedule, from a scheduler's schedule(); got {brief(schedule)}")
         if schedule is not None and schedule.graph is not graph:
             raise ScheduleError(
                 "compile: the schedule was made for another graph; "

@@ -65,9 +65,10 @@ class Executor:
             self._inputs: Sequence[Any] = validation.random_inputs(self._executable.inputs)
             self._outputs: Sequence[Any] = [parameter.empty() for parameter in self._executable.outputs]
             return
-        if not isinstance(parameters, tuple | list) or [
-            isinstance(part, tuple | list) for part in parameters
-        ] != [True, True]:
+        if not isinstance(parameters, tuple | list) or [isinstance(part, tuple | list) for part in parameters] != [
+            True,
+            True,
+        ]:
             raise ArgumentError(f"parameters must be ([inputs], [outputs]), got {brief(parameters)}")
         self._inputs, self._outputs = parameters
         self._executable = module.specialised(self._inputs).executable

@@ -25,9 +25,7 @@ def explain(build: Build) -> str:
         f"scratch: {_size(artifact.shared_bytes)} for a call and {_size(artifact.worker_bytes)} for each thread",
     ]
     if lowered.derived:
-        lines.append(
-            f"packed or folded once from constants: {_size(sum(buffer.nbytes for buffer in lowered.derived))}"
-        )
+        lines.append(f"packed or folded once from constants: {_size(sum(buffer.nbytes for buffer in lowered.derived))}")
     for number, kernel in enumerate(lowered.kernels):
         lines += [
             "",
@@ -55,9 +53,7 @@ def _kernel(lowered: LoweredKernel, target: Target) -> Iterator[str]:
             yield f"{title}: " + ", ".join(f"{label(node)} ({node.operator.name})" for node in nodes)
     yield "directives:" + ("".join(f"\n  s.{each.source()}" for each in lowered.plan.directives) or " none")
     yield from _memory(lowered.body, target)
-    yield from (
-        f"packed once: {_size(buffer.nbytes)}, laid out as {list(buffer.shape)}" for buffer in lowered.packed
-    )
+    yield from (f"packed once: {_size(buffer.nbytes)}, laid out as {list(buffer.shape)}" for buffer in lowered.packed)
     tails = list(dict.fromkeys(_tails(lowered.nest)))
     yield f"tail kernels: {'; '.join(tails) or 'none'}"
     yield from kernel.notes
@@ -70,15 +66,10 @@ def _memory(body: Block, target: Target) -> Iterator[str]:
     if accumulators:
         tile = max(accumulators, key=lambda buffer: buffer.size)
         vectors = tile.padded or any(
-            isinstance(each, Store)
-            and each.buffer is tile
-            and each.indices[-1:]
-            and each.indices[-1].lanes > 1
+            isinstance(each, Store) and each.buffer is tile and each.indices[-1:] and each.indices[-1].lanes > 1
             for each in visit.statements(body)
         )
-        count = (
-            -(-tile.size // min(static(tile.shape[-1]), target.lanes(tile.dtype))) if vectors else tile.size
-        )
+        count = -(-tile.size // min(static(tile.shape[-1]), target.lanes(tile.dtype))) if vectors else tile.size
         spills = "; they will spill" if count >= target.vector_registers else ""
         shape = "×".join(map(str, tile.shape)) or "1"
         yield f"registers: {count} of {target.vector_registers} accumulate a {shape} tile{spills}"
@@ -98,8 +89,7 @@ def _tails(nest: Nest, outer_sizes: Mapping[Axis, frozenset[int]] | None = None)
         span = Span.of((index(0),), index(loop.extent), sizes.get(loop.axis, [loop.extent]))
         if loop.is_fixed and loop.trips > 1:
             yield from (
-                f"{loop.name} of {size} instead of {loop.extent}"
-                for size in sorted(span.sizes - {loop.extent})
+                f"{loop.name} of {size} instead of {loop.extent}" for size in sorted(span.sizes - {loop.extent})
             )
         sizes[loop.axis] = span.tile(loop.step, index(0)).sizes
     for segment in nest.segments:
@@ -118,9 +108,7 @@ def _why_slow(lowered: LoweredKernel) -> Iterator[str]:
         yield "not vectorised: " + (
             "its innermost loops have one iteration" if trivial else "its schedule has no vectorize"
         )
-    staged = {
-        action["input_idx"] for name in ("pack_at", "fuse_producer_at") for action in lowered.plan.named(name)
-    }
+    staged = {action["input_idx"] for name in ("pack_at", "fuse_producer_at") for action in lowered.plan.named(name)}
     for axis in dict.fromkeys(loop.axis for loop in vectors):
         for place, source in enumerate(lowered.kernel.node.sources):
             reads = [lowered.kernel.resolve(load) for load in lowered.kernel.accesses(place)]
@@ -129,7 +117,5 @@ def _why_slow(lowered: LoweredKernel) -> Iterator[str]:
     if not any(loop.kind == "parallel" and loop.trips > 1 for loop in loops):
         single = all(axis.extent == 1 for axis in compute.parallel_axes)
         yield "on one thread: " + (
-            "it has one result"
-            if single
-            else "too little work for threads, or no parallelize in its schedule"
+            "it has one result" if single else "too little work for threads, or no parallelize in its schedule"
         )

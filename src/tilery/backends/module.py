@@ -106,7 +106,7 @@ class StaticModule(Module):
     """Code for one set of sizes."""
 
     def __init__(self, build: Build, file: OutputFile) -> None:
-        super().__init__(build.lowered.graph, file)
+        super().__init__(build.graph, file)
         self.build = build
         self._executable = self._load() if build.target.is_runnable else None
 
@@ -123,29 +123,27 @@ class StaticModule(Module):
         return self
 
     def bundle(self) -> Bundle:
-        build, lowered = self.build, self.build.lowered
-        buffers = (lowered.inputs, lowered.outputs, lowered.bound, lowered.constants, lowered.derived)
+        build = self.build
+        buffers = (build.inputs, build.outputs, build.bound, build.constants, build.derived)
         return Bundle(self.name, build.target, build.artifact, *buffers)
 
     def _load(self) -> Executable:
-        lowered = self.build.lowered
-        code = Code(self.build.artifact, ["tilery_main", *["tilery_prepare"] * bool(lowered.derived)])
-        arrays = dict(lowered.constants)
-        if lowered.derived:
+        build = self.build
+        code = Code(build.artifact, ["tilery_main", *["tilery_prepare"] * bool(build.derived)])
+        arrays = dict(build.constants)
+        if build.derived:
             prepare = Executable(
                 self.name,
                 code,
                 "tilery_prepare",
-                _parameters(lowered.constants),
-                _parameters(lowered.derived),
+                _parameters(build.constants),
+                _parameters(build.derived),
             )
             derived = [parameter.empty() for parameter in prepare.outputs]
             prepare.time(list(arrays.values()), derived, 1)
-            arrays.update(zip(lowered.derived, derived, strict=True))
-        bound = [arrays[buffer] for buffer in lowered.bound]
-        return Executable(
-            self.name, code, "tilery_main", _parameters(lowered.inputs), _parameters(lowered.outputs), bound
-        )
+            arrays.update(zip(build.derived, derived, strict=True))
+        bound = [arrays[buffer] for buffer in build.bound]
+        return Executable(self.name, code, "tilery_main", _parameters(build.inputs), _parameters(build.outputs), bound)
 
 
 def _parameters(buffers: Iterable[Buffer]) -> list[Parameter]:
@@ -155,9 +153,7 @@ def _parameters(buffers: Iterable[Buffer]) -> list[Parameter]:
 class SpecialisingModule(Module):
     """For a graph with symbolic sizes or untyped inputs: compiles for each new set, and keeps the recent ones."""
 
-    def __init__(
-        self, graph: Graph, file: OutputFile, compile_static: Callable[[Graph], StaticModule]
-    ) -> None:
+    def __init__(self, graph: Graph, file: OutputFile, compile_static: Callable[[Graph], StaticModule]) -> None:
         super().__init__(graph, file)
 
         def for_types(*types: tuple[tuple[int, ...], Any]) -> StaticModule:

@@ -15,9 +15,7 @@ def compile(
 ) -> Module:
     """Compiles a graph into a function on arrays. Nodes that `schedule` leaves out get default schedules."""
     if not isinstance(backend, str) or backend not in BACKENDS:
-        raise ArgumentError(
-            f"compile: unknown backend {brief(backend)}; the back ends are {choices(BACKENDS)}"
-        )
+        raise ArgumentError(f"compile: unknown backend {brief(backend)}; the back ends are {choices(BACKENDS)}")
     if device not in (None, "cpu"):
         raise ArgumentError(f"compile: unknown device {brief(device)}; the devices are 'cpu'")
     return BACKENDS[backend](graph).get_compiler().compile(schedule)

@@ -41,9 +41,7 @@ def random_inputs(parameters: Sequence[Parameter], seed: int = 0) -> list[Array]
     arrays = [parameter.empty() for parameter in parameters]
     for parameter, array in zip(parameters, arrays, strict=True):
         if parameter.dtype.is_float:
-            array[...] = (
-                random.random(array.shape, np.float64 if parameter.dtype.size > 4 else np.float32) * 2 - 1
-            )
+            array[...] = random.random(array.shape, np.float64 if parameter.dtype.size > 4 else np.float32) * 2 - 1
         else:
             low, high = (0, 2) if parameter.dtype is BOOL else (max(-100, int(parameter.dtype.lowest)), 100)
             array[...] = random.integers(low, high, array.shape, np.int8)
@@ -89,9 +87,7 @@ def first_mismatch(expected: Sequence[Reference], outputs: Sequence[Array]) -> s
             good = actual == reference.values
             if as_dtype(actual.dtype).is_float:
                 got, wanted = actual.astype(np.float64), reference.values.astype(np.float64)
-                good = (
-                    good | (np.abs(got - wanted) <= reference.tolerance) | (np.isnan(got) & np.isnan(wanted))
-                )
+                good = good | (np.abs(got - wanted) <= reference.tolerance) | (np.isnan(got) & np.isnan(wanted))
             else:  # an integer made from floats may fall on either side of a rounding
                 good = good | (np.abs(actual.astype(np.float64) - reference.values) < reference.tolerance / 2)
         if not good.all():

@@ -19,9 +19,7 @@ def read_array(path: Path, wanted_dtype: str | None) -> Array:
     try:
         array = np.asarray(np.load(path, mmap_mode="r", allow_pickle=False))
     except Exception as problem:  # NumPy's header parser raises many kinds
-        raise ArgumentError(
-            f"{path} is damaged, cut short, or holds objects instead of numbers: {problem}"
-        ) from None
+        raise ArgumentError(f"{path} is damaged, cut short, or holds objects instead of numbers: {problem}") from None
     # The format has no name for bfloat16: numpy.save writes it as two opaque bytes.
     return array.view(BFLOAT16.numpy) if wanted_dtype == BFLOAT16.name and array.dtype == "V2" else array
 

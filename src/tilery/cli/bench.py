@@ -41,9 +41,7 @@ def measure(workload: Workload, module: Module, rounds: int) -> Measurement:
     if executor.execute():
         raise CompileError(f"the compiled result is wrong: {executor.message}")
     target, threads = static.build.target, get_num_threads()
-    peak, peak_operations = _peak_kernel(
-        target, FLOAT64 if outputs[0].dtype == "float64" else FLOAT32, threads
-    )
+    peak, peak_operations = _peak_kernel(target, FLOAT64 if outputs[0].dtype == "float64" else FLOAT32, threads)
     peak_inputs = random_inputs(peak.specialised().executable.inputs)
     numpy = workload.numpy or (lambda *arrays: workload.graph.forward(arrays))
     with threadpoolctl.threadpool_limits(threads, "blas"):

@@ -21,9 +21,7 @@ from tilery.graph.graph import Graph
 from tilery.runtime.native import set_num_threads
 from tilery.schedule.scheduler import Schedule
 
-app = typer.Typer(
-    add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None
-)
+app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
 
 Target = Annotated[
     str,
@@ -32,9 +30,7 @@ Target = Annotated[
 ScheduleFile = Annotated[
     Path | None, typer.Option("--schedule", help="A schedule saved as JSON, instead of the default.")
 ]
-Threads = Annotated[
-    int | None, typer.Option("--threads", "-t", help="Instead of TILERY_NUM_THREADS, or every core.")
-]
+Threads = Annotated[int | None, typer.Option("--threads", "-t", help="Instead of TILERY_NUM_THREADS, or every core.")]
 Cpu = Annotated[str, typer.Option("--cpu", help="An LLVM CPU name, such as haswell or neoverse-n1.")]
 
 
@@ -46,9 +42,7 @@ def _show_version(wanted: bool) -> None:
 
 @app.callback()
 def _options(
-    version: Annotated[
-        bool, typer.Option("--version", callback=_show_version, help="Show the version.")
-    ] = False,
+    version: Annotated[bool, typer.Option("--version", callback=_show_version, help="Show the version.")] = False,
 ) -> None:
     """Compile, run, time and export tensor programs."""
 
@@ -68,19 +62,13 @@ def run(
     """Run on arrays, and print or save the outputs."""
     graph = workload(target).graph
     if out and len({path.resolve() for path in out}) != len(graph.outputs):
-        raise ArgumentError(
-            f"{graph.name} has {len(graph.outputs)} outputs; give -o with another file for each"
-        )
+        raise ArgumentError(f"{graph.name} has {len(graph.outputs)} outputs; give -o with another file for each")
     if inputs and len(inputs) != len(graph.inputs):
         names = ", ".join(f"{node.name!r} ({node.type})" for node in graph.inputs_nodes)
-        raise ArgumentError(
-            f"{graph.name} takes {len(graph.inputs)} inputs, got {len(inputs)}: they are {names}"
-        )
+        raise ArgumentError(f"{graph.name} takes {len(graph.inputs)} inputs, got {len(inputs)}: they are {names}")
     module = _compile(graph, schedule, threads)
     if inputs:
-        arrays = [
-            read_array(path, node.type.dtype) for path, node in zip(inputs, graph.inputs_nodes, strict=True)
-        ]
+        arrays = [read_array(path, node.type.dtype) for path, node in zip(inputs, graph.inputs_nodes, strict=True)]
     else:
         arrays = random_inputs(module.specialised().executable.inputs)
         if arrays:
@@ -134,12 +122,8 @@ def explain(
 @app.command()
 def export(
     target: Target,
-    out: Annotated[
-        Path | None, typer.Option("--out", "-o", help="A folder, or a path without suffix.")
-    ] = None,
-    executable: Annotated[
-        bool, typer.Option("--executable", help="Write a program instead of a library.")
-    ] = False,
+    out: Annotated[Path | None, typer.Option("--out", "-o", help="A folder, or a path without suffix.")] = None,
+    executable: Annotated[bool, typer.Option("--executable", help="Write a program instead of a library.")] = False,
     cpu: Cpu = "native",
     schedule: ScheduleFile = None,
     threads: Threads = None,

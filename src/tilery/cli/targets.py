@@ -59,7 +59,7 @@ def _conv2d(
 
     def by_unfolding(x: Array) -> Array:
         padded = np.pad(x, ((0, 0), (padding, padding), (padding, padding), (0, 0)))
-        windows = np.lib.stride_tricks.sliding_window_view(padded, (r, s), (1, 2))[:, ::stride, ::stride]  # type: ignore[call-overload]
+        windows = np.lib.stride_tricks.sliding_window_view(padded, (r, s), (1, 2))[:, ::stride, ::stride]
         return np.tensordot(windows, weights, ((4, 5, 3), (0, 1, 2)))
 
     return by_unfolding

@@ -2,9 +2,10 @@
 
 import hashlib
 import json
-from collections.abc import Callable
+import os
+from collections.abc import Callable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass
 from functools import cache
 from pathlib import Path
 
@@ -25,6 +26,10 @@ class Artifact:
     code: bytes
     shared_bytes: int = 0
     worker_bytes: int = 0
+    derived: Sequence[tuple[str, Sequence[int]]] = ()
+    """The dtype and shape of each buffer that the program derives from its constants."""
+    bound: Sequence[int] = ()
+    """Which of the constants and the derived buffers, numbered in that order, a call reads."""
 
 
 def cached(source: str, target: Target, build: Callable[[], Artifact]) -> Artifact:
@@ -60,10 +65,17 @@ def prune(folder: Path, limit: int) -> None:
 
 @cache
 def _compiler_identity() -> list[object]:
-    """The version, and the files that turn IR into code: a checkout changes those between versions."""
-    package = Path(__file__).parent.parent
-    files = [path for part in ("ir", "passes", "codegen") for path in sorted((package / part).rglob("*.py"))]
-    return [config.VERSION, *((status.st_size, status.st_mtime_ns) for status in map(Path.stat, files))]
+    """The version, and the state of Tilery's own files: a checkout changes them between versions."""
+    identity: list[object] = [config.VERSION]
+    pending = [str(Path(__file__).parent.parent)]
+    while pending:
+        with os.scandir(pending.pop()) as entries:
+            for entry in sorted(entries, key=lambda entry: entry.name):
+                if entry.name.endswith(".py"):
+                    identity += [entry.stat().st_size, entry.stat().st_mtime_ns]
+                elif entry.name != "__pycache__" and entry.is_dir():
+                    pending.append(entry.path)
+    return identity
 
 
 def _checksum(path: Path, payload: bytes) -> bytes:
@@ -79,11 +91,11 @@ def _read(path: Path) -> Artifact | None:
     payload = content[_DIGEST_BYTES:]
     if content[:_DIGEST_BYTES] != _checksum(path, payload):
         return None
-    sizes, _, code = payload.partition(b"\n")
-    return Artifact(code, *json.loads(sizes))
+    description, _, code = payload.partition(b"\n")
+    return Artifact(code, *json.loads(description))
 
 
 def _write(path: Path, artifact: Artifact) -> None:
-    payload = json.dumps([artifact.shared_bytes, artifact.worker_bytes]).encode() + b"\n" + artifact.code
+    payload = json.dumps(astuple(artifact)[1:]).encode() + b"\n" + artifact.code
     path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
     write_whole(path, _checksum(path, payload) + payload)

@@ -11,7 +11,6 @@ import sys
 import tempfile
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from importlib import resources
 from pathlib import Path
 from string import Template
 
@@ -51,11 +50,7 @@ class Bundle:
 
 
 def check_symbol(name: str) -> None:
-    if (
-        not re.fullmatch(r"[A-Za-z_]\w*", name, re.ASCII)
-        or name in _KEYWORDS
-        or len(name) > MAX_SYMBOL_LENGTH
-    ):
+    if not re.fullmatch(r"[A-Za-z_]\w*", name, re.ASCII) or name in _KEYWORDS or len(name) > MAX_SYMBOL_LENGTH:
         raise CompileError(
             f"the graph's name becomes its symbol, so it must be a C identifier of at most {MAX_SYMBOL_LENGTH} "
             f"characters; got {brief(name)}. Use letters, digits and underscores, and no keyword"
@@ -65,9 +60,7 @@ def check_symbol(name: str) -> None:
 def export(bundle: Bundle, path: Path, header_path: Path, *, executable: bool) -> None:
     linker = _linker()
     if bundle.target.architecture != host().architecture:
-        raise CompileError(
-            f"export: code for {bundle.target.architecture} cannot be linked on {host().architecture}"
-        )
+        raise CompileError(f"export: code for {bundle.target.architecture} cannot be linked on {host().architecture}")
     _check_name_is_free(bundle.name)
     with tempfile.TemporaryDirectory() as name, replacing(path.absolute()) as draft:
         folder = Path(name)
@@ -75,11 +68,7 @@ def export(bundle: Bundle, path: Path, header_path: Path, *, executable: bool) -
         (folder / "support.o").write_bytes(support_code(bundle.target))
         (folder / "entry.c").write_text(_entry_source(bundle, folder))
         # Workers outlive a dlclose, so the library must stay mapped.
-        kind = (
-            ["-DTILERY_EXECUTABLE"]
-            if executable
-            else ["-shared", *["-Wl,-z,nodelete"] * (sys.platform == "linux")]
-        )
+        kind = ["-DTILERY_EXECUTABLE"] if executable else ["-shared", *["-Wl,-z,nodelete"] * (sys.platform == "linux")]
         command = [
             *linker,
             "-O1",
@@ -93,13 +82,9 @@ def export(bundle: Bundle, path: Path, header_path: Path, *, executable: bool) -
             "-o",
             str(draft),
         ]
-        result = subprocess.run(
-            command, cwd=folder, capture_output=True, text=True, errors="replace", check=False
-        )
+        result = subprocess.run(command, cwd=folder, capture_output=True, text=True, errors="replace", check=False)
         if result.returncode:
-            raise CompileError(
-                f"export: {linker[0]} failed to link {bundle.name!r}:\n{result.stderr[-2000:]}"
-            )
+            raise CompileError(f"export: {linker[0]} failed to link {bundle.name!r}:\n{result.stderr[-2000:]}")
     write_whole(header_path, header_text(bundle).encode())
 
 
@@ -143,9 +128,7 @@ def header_text(bundle: Bundle) -> str:
         f"    {declaration}{',' * (place < len(parameters) - 1)}  /* {buffer.dtype}{list(buffer.shape)} */"
         for place, (declaration, buffer) in enumerate(parameters)
     ]
-    return _template("header.h").substitute(
-        name=bundle.name, cpu=bundle.target.cpu, parameters="\n".join(lines)
-    )
+    return _template("header.h").substitute(name=bundle.name, cpu=bundle.target.cpu, parameters="\n".join(lines))
 
 
 def _entry_source(bundle: Bundle, folder: Path) -> str:
@@ -181,4 +164,4 @@ def _entry_source(bundle: Bundle, folder: Path) -> str:
 
 
 def _template(name: str) -> Template:
-    return Template((resources.files("tilery.codegen.support") / f"{name}.in").read_text())
+    return Template((Path(__file__).with_name("support") / f"{name}.in").read_text())

@@ -40,11 +40,7 @@ def moving_axes(value: Expr, axes: Sequence[Axis]) -> list[Axis]:
 
 def arithmetic_cost(value: Expr) -> int:
     """Roughly the instructions that `value` takes beyond moving, converting and padding data."""
-    names = [
-        node.name
-        for node in visit.subexpressions(value)
-        if isinstance(node, Op) and node.reads - _indices(node)
-    ]
+    names = [node.name for node in visit.subexpressions(value) if isinstance(node, Op) and node.reads - _indices(node)]
     return sum(_COSTS.get(name, 1) for name in names)
 
 

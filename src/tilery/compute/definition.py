@@ -132,7 +132,7 @@ class Compute:
         if not merged:
             return replace(self, axes=(Axis("i", 1),))
         axis = Axis(merged[0].name, volume(merged), reduces=merged[0].reduces)
-        values = dict(zip(merged, build.unravel(axis, extents(merged)), strict=True))
+        values: dict[Var, Expr] = dict(zip(merged, build.unravel(axis, extents(merged)), strict=True))
         axes = tuple(axis if old is merged[0] else old for old in self.axes if old not in merged[1:])
         return replace(self.rewritten(visit.substitution(values)), axes=axes)
 
@@ -142,7 +142,7 @@ def extents(axes: Sequence[Axis]) -> tuple[Size, ...]:
 
 
 def volume(axes: Sequence[Axis]) -> Size:
-    return math.prod(extents(axes))  # type: ignore[arg-type]
+    return math.prod(extents(axes))
 
 
 def inlining(readers: dict[Buffer, Reader]) -> visit.Rewrite:
@@ -158,6 +158,4 @@ def inlining(readers: dict[Buffer, Reader]) -> visit.Rewrite:
 
 def guarded(value: Expr, mask: Expr) -> Expr:
     """What a masked load of `value` gives: 0, and no access to memory, where the mask is false."""
-    return (
-        value if mask is TRUE else build.or_else(visit.masked(value, mask), mask, build.const(0, value.dtype))
-    )
+    return value if mask is TRUE else build.or_else(visit.masked(value, mask), mask, build.const(0, value.dtype))

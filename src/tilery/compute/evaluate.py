@@ -46,7 +46,7 @@ class _Evaluator:
 
     def value(self, expression: Expr, box: Box, known: Mapping[Var, Array] | None = None) -> Array:
         """One dimension for each axis of `box`, of length 1 where the expression does not use it."""
-        grids = dict(zip(box, np.ix_(*box.values()), strict=True))
+        grids: dict[Var, Array] = dict(zip(box, np.ix_(*box.values()), strict=True))
         result = interpreter.evaluate(expression, {**grids, **(known or {})}, self._read)
         return result if result.ndim else result.reshape((1,) * len(box))
 

@@ -84,9 +84,7 @@ class GraphBuilder:
         consumed = {source for node in everything for source in node.sources}
         ends = [node for node in self._created if node not in consumed and node.operator is not SOURCE]
         if not (results := ends if self._outputs is None else self._outputs):
-            raise GraphError(
-                f"graph {self._name!r} has no outputs: apply an operator inside the `with` block"
-            )
+            raise GraphError(f"graph {self._name!r} has no outputs: apply an operator inside the `with` block")
         tensors = [node for node in everything if node.is_input]
         self._graph = Graph(self._name, tensors if self._inputs is None else self._inputs, results)
 
@@ -97,9 +95,7 @@ class GraphBuilder:
         return self._graph
 
     def set_inputs(self, *tensors: Value) -> None:
-        if not all(isinstance(node, Node) and node.is_input for node in tensors) or len(set(tensors)) < len(
-            tensors
-        ):
+        if not all(isinstance(node, Node) and node.is_input for node in tensors) or len(set(tensors)) < len(tensors):
             raise GraphError(f"inputs: expected distinct values made by tensor(), got {brief(tensors, 200)}")
         self._inputs = tensors
 

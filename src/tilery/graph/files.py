@@ -63,12 +63,8 @@ def load_graph(path: str | os.PathLike[str]) -> Graph:
 
 def _graph(document: Any) -> Graph:
     if isinstance(document, dict) and document.get("version", FORMAT_VERSION) != FORMAT_VERSION:
-        raise GraphError(
-            f"has format version {brief(document['version'])}; this Tilery reads {FORMAT_VERSION}"
-        )
-    top = _fields(
-        document, "a graph file", ["inputs", "nodes", "outputs"], ["version", "name", "ops_version"]
-    )
+        raise GraphError(f"has format version {brief(document['version'])}; this Tilery reads {FORMAT_VERSION}")
+    top = _fields(document, "a graph file", ["inputs", "nodes", "outputs"], ["version", "name", "ops_version"])
     inputs, nodes = (_entries(top[section], section) for section in ("inputs", "nodes"))
     if repeated := inputs.keys() & nodes.keys():
         raise GraphError(f"the uid {brief(repeated.pop())} is used twice")
@@ -81,9 +77,7 @@ def _graph(document: Any) -> Graph:
             except GraphError as error:
                 raise GraphError(f"node {brief(entry.get('name', uid))}: {error}") from None
         building.set_inputs(*(values[uid] for uid in inputs))
-        results = [
-            _fields(entry, "an output", ["uid"])["uid"] for entry in _listed(top["outputs"], "outputs")
-        ]
+        results = [_fields(entry, "an output", ["uid"])["uid"] for entry in _listed(top["outputs"], "outputs")]
         building.set_outputs(*(values[_defined(uid, values)] for uid in results))
     return building.graph
 

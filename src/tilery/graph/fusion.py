@@ -41,8 +41,7 @@ def _reads_in_step(kernel: Kernel, tensor: Buffer) -> bool:
         compute.reducer is None
         and tensor.size == kernel.output.size
         and all(
-            load.mask is TRUE and access.same_offset(access.offset_of(load), own)
-            for load in _loads(compute, tensor)
+            load.mask is TRUE and access.same_offset(access.offset_of(load), own) for load in _loads(compute, tensor)
         )
     )
 
@@ -82,9 +81,7 @@ class _Fusion:
             request = self._requests.get(node)
             if not readers and node not in self._outputs:
                 if request and not request.yields:
-                    raise ScheduleError(
-                        f"{node.name!r} is fused into its consumer, so it cannot have a schedule too"
-                    )
+                    raise ScheduleError(f"{node.name!r} is fused into its consumer, so it cannot have a schedule too")
                 continue
             kernel = self._with_requested_producers(alone, request) if request else alone
             if request and not request.consumer:
@@ -102,11 +99,7 @@ class _Fusion:
             for source in node.preds_nodes:
                 if source in self._alone and source not in self._outputs:
                     request = self._requests.get(source)
-                    offers = (
-                        request.consumer
-                        if request
-                        else self._alone[source].compute.reducer or source in found
-                    )
+                    offers = request.consumer if request else self._alone[source].compute.reducer or source in found
                     if offers and _reads_in_step(kernel, self._alone[source].output):
                         found.add(node)
         return found
@@ -137,9 +130,7 @@ class _Fusion:
         if reason is None:
             self._install(readers[0], kernel.with_consumer(self._kernels[readers[0]]))
         elif kernel.node in self._requests:
-            raise ScheduleError(
-                f"fuse_consumer_at: the consumer of {kernel.node.name!r} cannot be fused: {reason}"
-            )
+            raise ScheduleError(f"fuse_consumer_at: the consumer of {kernel.node.name!r} cannot be fused: {reason}")
         else:
             self._keep_apart(kernel, readers, reason)
 
@@ -176,9 +167,7 @@ class _Fusion:
         for place, combined in fused.items():
             self._install(place, combined)
 
-    def _why_not_inline(
-        self, producer: Kernel, reader: Kernel, fused: Kernel, moves_only: bool
-    ) -> str | None:
+    def _why_not_inline(self, producer: Kernel, reader: Kernel, fused: Kernel, moves_only: bool) -> str | None:
         if request := self._requests.get(reader.node):
             fixed = [source for place, source in enumerate(reader.sources) if place not in request.inline]
             if any(producer.output in source.buffers for source in fixed):

@@ -65,18 +65,14 @@ class Graph:
         symbols: dict[str, Dimension] = {}
         for position, (node, type_) in enumerate(zip(graph.inputs_nodes, types, strict=True)):
             usable = isinstance(type_, TensorType) and type_.is_known
-            problem = (
-                unify(node.declared, type_, symbols) if usable else f"needs a full type, got {brief(type_)}"
-            )
+            problem = unify(node.declared, type_, symbols) if usable else f"needs a full type, got {brief(type_)}"
             if problem:
                 raise ArgumentError(f"{self.name}: input {position} ({node.name!r}) {problem}")
             node.type = type_
         for node in graph.nodes.values():
             general, node.operator = node.type, node.operator.with_symbols(symbols)
             (node.type,) = node.forward_types([source.type for source in node.sources])
-            unify(
-                general, node.type, symbols
-            )  # a later attribute may name a size derived here, such as "N+2"
+            unify(general, node.type, symbols)  # a later attribute may name a size derived here, such as "N+2"
         return graph
 
     def forward_types(self, types: Sequence[TensorType]) -> list[TensorType]:
@@ -91,9 +87,7 @@ class Graph:
         """Interprets the graph with NumPy."""
         return self.interpret(tensors, Node.forward)
 
-    def interpret(
-        self, tensors: Sequence[Tensor], step: Callable[[Node, list[Tensor]], list[Tensor]]
-    ) -> list[Tensor]:
+    def interpret(self, tensors: Sequence[Tensor], step: Callable[[Node, list[Tensor]], list[Tensor]]) -> list[Tensor]:
         given = [Tensor(tensor) for tensor in tensors]
         graph = self.specialised([tensor.type for tensor in given])
         values = dict(zip(graph.inputs_nodes, given, strict=True))

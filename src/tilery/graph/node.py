@@ -91,11 +91,7 @@ class Node:
     def __str__(self) -> str:
         attributes = [f"{key}={brief(value, 200)}" for key, value in self.operator.attrs.items()]
         call = f"{self.operator.name if self.array is None else 'constant'}({', '.join(self.inputs + attributes)})"
-        return (
-            call
-            + (f" {self.name!r}" if self.name != self.uid else "")
-            + f" : {self.type}" * self.type.is_known
-        )
+        return call + (f" {self.name!r}" if self.name != self.uid else "") + f" : {self.type}" * self.type.is_known
 
     def __repr__(self) -> str:
         return f"<Node {self.uid}: {self}>"

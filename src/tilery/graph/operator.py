@@ -27,9 +27,7 @@ _FACTORIES: dict[str, Callable[..., Operator]] = {}
 class Operator:
     """A function on tensors, with its attributes."""
 
-    def __init__(
-        self, name: str, attrs: Mapping[str, Any], definition: Definition, *, flat: bool = False
-    ) -> None:
+    def __init__(self, name: str, attrs: Mapping[str, Any], definition: Definition, *, flat: bool = False) -> None:
         self.name = name
         self.attrs = MappingProxyType(dict(attrs))
         self.flat = flat

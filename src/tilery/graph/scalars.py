@@ -127,7 +127,5 @@ def as_scalar(value: object, context: str) -> Scalar:
     if isinstance(value, Scalar):
         return value
     if (number := as_number(value)) is None:
-        raise GraphError(
-            f"{context}: inside compute, expected an axis, a number or an element, got {brief(value)}"
-        )
+        raise GraphError(f"{context}: inside compute, expected an axis, a number or an element, got {brief(value)}")
     return Scalar("number", (), number)

@@ -60,9 +60,7 @@ def op(name: str, *given: Operand) -> Expr:
 
 def select(condition: Expr, if_true: Operand, if_false: Operand) -> Expr:
     dtype = next(value.dtype for value in (if_true, if_false) if isinstance(value, Expr))
-    first, second = (
-        value if isinstance(value, Expr) else const(value, dtype) for value in (if_true, if_false)
-    )
+    first, second = (value if isinstance(value, Expr) else const(value, dtype) for value in (if_true, if_false))
     if condition is TRUE or first is second:
         return first
     if condition is FALSE:
@@ -84,9 +82,9 @@ def cast(value: Expr, dtype: DType) -> Expr:
     through_float32 = dtype is not FLOAT32 if value.dtype.is_narrow_float else not value.dtype.is_float
     if through_float32 and (value.dtype.is_narrow_float or dtype.is_narrow_float):
         value = cast(value, FLOAT32)
-    if dtype is INDEX and isinstance(value, Op) and value.name == "cast":
-        if value.dtype is INT64 and value.operands[0].dtype is INDEX:
-            return value.operands[0]
+    was_index = isinstance(value, Op) and value.name == "cast" and value.operands[0].dtype is INDEX
+    if dtype is INDEX and value.dtype is INT64 and was_index:
+        return value.operands[0]
     return _folded("cast", dtype, (value,))
 
 
@@ -117,7 +115,7 @@ def fold(name: str, vector: Expr) -> Expr:
 
 
 def all_of(conditions: Iterable[Expr]) -> Expr:
-    return reduce(Expr.__and__, conditions, TRUE)
+    return reduce(Expr.__and__, [TRUE, *conditions])
 
 
 def within(indices: Sequence[Expr], shape: Sequence[Size]) -> Expr:

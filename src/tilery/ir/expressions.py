@@ -21,6 +21,7 @@ from weakref import WeakValueDictionary
 from tilery.dtypes import BOOL, INDEX, DType
 
 Number: TypeAlias = bool | int | float
+Space: TypeAlias = Literal["global", "local", "register"]
 
 UNBOUNDED = 1 << 63
 
@@ -32,7 +33,7 @@ class Buffer:
     name: str
     dtype: DType
     shape: tuple[Size, ...]
-    space: Literal["global", "local", "register"] = "global"
+    space: Space = "global"
     padded: bool = False
     """Rows end in dead space up to a whole vector, so a vector loop's tail needs no mask."""
 
@@ -204,12 +205,8 @@ class Sum(Expr, metaclass=_Interning):
     def __init__(self, terms: tuple[tuple[Expr, int], ...], constant: int) -> None:
         super().__init__(INDEX, tuple([term for term, _ in terms]))
         self.terms, self.constant = terms, constant
-        self.low = constant + sum(
-            [factor * (term.low if factor > 0 else term.high) for term, factor in terms]
-        )
-        self.high = constant + sum(
-            [factor * (term.high if factor > 0 else term.low) for term, factor in terms]
-        )
+        self.low = constant + sum([factor * (term.low if factor > 0 else term.high) for term, factor in terms])
+        self.high = constant + sum([factor * (term.high if factor > 0 else term.low) for term, factor in terms])
 
 
 class Op(Expr, metaclass=_Interning):

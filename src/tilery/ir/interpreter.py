@@ -6,7 +6,7 @@ import numpy as np
 
 from tilery.dtypes import Array
 from tilery.ir import semantics, visit
-from tilery.ir.expressions import Buffer, Const, Expr, Lanes, Load, Op, Shuffle, Sum, Var
+from tilery.ir.expressions import Buffer, Const, Expr, Lanes, Load, Op, Shuffle, Sum, Var, static
 from tilery.ir.statements import Allocate, Assign, Block, Call, For, Function, If, Launch, Store
 
 Reader = Callable[[Buffer, list[Array], Array], Array]
@@ -63,9 +63,7 @@ class _Frame:
                     self.block(then if self._value(condition) else otherwise)
                 case Store(buffer, indices, value, mask):
                     offsets, active = _locate(buffer, list(map(self._value, indices)), self._value(mask))
-                    values[buffer][offsets[active]] = np.broadcast_to(self._value(value), offsets.shape)[
-                        active
-                    ]
+                    values[buffer][offsets[active]] = np.broadcast_to(self._value(value), offsets.shape)[active]
                 case Assign(variable, value):
                     values[variable] = self._value(value)
                 case Allocate(buffer):  # all ones is NaN, so reading before writing shows in the result
@@ -89,7 +87,7 @@ class _Frame:
 def _locate(buffer: Buffer, indices: list[Array], mask: Array) -> tuple[Array, Array]:
     active, *indices = np.broadcast_arrays(mask, *indices)
     offsets = np.zeros(active.shape, np.int64)
-    for index, size in zip(indices, (buffer.size,) if len(indices) == 1 else buffer.shape, strict=True):
+    for index, size in zip(indices, (buffer.size,) if len(indices) == 1 else map(static, buffer.shape), strict=True):
         if np.any(active & ((index < 0) | (index >= size))):
             raise IndexError(f"index {index} is outside {buffer.name}{list(buffer.shape)}")
         offsets = np.asarray(offsets * size + index)

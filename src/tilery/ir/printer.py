@@ -1,4 +1,4 @@
-"""Prints IR as Python-like source. The text says all there is to a program, so the cache keys on it."""
+"""Prints IR as Python-like source."""
 
 import re
 from collections import Counter
@@ -39,11 +39,7 @@ def program_text(program: Program) -> str:
 def expression_text(expression: Expr, *, compact: bool = False) -> str:
     """One expression; `compact` gives the form of access maps, such as "h*2+r"."""
     text = _Printer(_Names(), name_of=lambda thing: thing.name).expression(expression)
-    return (
-        text.replace(" + ", "+").replace(" - ", "-").replace(" // ", "//").replace(" % ", "%")
-        if compact
-        else text
-    )
+    return text.replace(" + ", "+").replace(" - ", "-").replace(" // ", "//").replace(" % ", "%") if compact else text
 
 
 class _Names:
@@ -107,9 +103,7 @@ class _Printer:
         match statement:
             case For(counter, count, _, kind, width):
                 detail = f", {'by' if kind == 'unrolled' else 'lanes'}={width}" if width > 1 else ""
-                return (
-                    f"for {self._name(counter)} in {kind.replace('serial', 'range')}({text(count)}{detail}):"
-                )
+                return f"for {self._name(counter)} in {kind.replace('serial', 'range')}({text(count)}{detail}):"
             case If():
                 return f"if {text(statement.condition)}:"
             case Store(buffer, indices, value, mask):
@@ -140,11 +134,7 @@ class _Printer:
             case Var():
                 return self._name(node)
             case Const():
-                return (
-                    repr(node.value)
-                    if node.dtype in (INDEX, FLOAT32, BOOL)
-                    else f"{node.dtype}({node.value!r})"
-                )
+                return repr(node.value) if node.dtype in (INDEX, FLOAT32, BOOL) else f"{node.dtype}({node.value!r})"
             case Lanes():
                 return f"lanes({node.lanes})"
             case Load():

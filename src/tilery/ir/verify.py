@@ -55,9 +55,7 @@ class _Verifier:
                 assert (statement.offset is not None) == self._flat
             case Call() | Launch():
                 assert scope.issuperset(statement.arguments)
-                assert len(statement.function.parameters) == len(statement.arguments) + isinstance(
-                    statement, Launch
-                )
+                assert len(statement.function.parameters) == len(statement.arguments) + isinstance(statement, Launch)
 
     def _access(self, buffer: Buffer, indices: tuple[Expr, ...], mask: Expr) -> None:
         assert len(indices) == (1 if self._flat else len(buffer.shape)), f"wrong rank for {buffer.name}"
@@ -68,9 +66,7 @@ class _Verifier:
         if isinstance(node, Load):
             self._access(node.buffer, node.indices, node.mask)
         elif isinstance(node, Op):
-            assert all(operand.lanes in (1, node.lanes) for operand in node.operands), (
-                f"mixed lanes in {node}"
-            )
+            assert all(operand.lanes in (1, node.lanes) for operand in node.operands), f"mixed lanes in {node}"
             if node.name not in ("cast", "bitcast", "select"):
                 assert not node.operands[0].dtype.is_narrow_float, f"arithmetic on a narrow float: {node}"
             assert not (self._flat and node.name in semantics.TRANSCENDENTALS), f"{node.name} is left"

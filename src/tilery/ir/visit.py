@@ -241,6 +241,4 @@ def rewrite_functions(program: Program, rewrite: Callable[[Function], Block]) ->
     for function in functions(program):
         linked = replace(function, body=rewrite_statements(function.body, relink))
         rewritten[function] = replace(function, body=rewrite(linked))
-    return replace(
-        program, main=rewritten[program.main], prepare=program.prepare and rewritten[program.prepare]
-    )
+    return replace(program, main=rewritten[program.main], prepare=program.prepare and rewritten[program.prepare])

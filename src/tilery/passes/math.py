@@ -113,9 +113,7 @@ def _reduce_exp(x: Expr) -> tuple[Expr, Expr]:
     whole = shifted - shifter
     rest = op("fma", whole, -precision.ln2_low, op("fma", whole, -precision.ln2_high, x))
     series = _polynomial(rest, [1 / math.factorial(k) for k in range(2, precision.exp_terms + 1)])
-    return bitcast(shifted, precision.bits) - bitcast(shifter, precision.bits), op(
-        "fma", rest * rest, series, rest
-    )
+    return bitcast(shifted, precision.bits) - bitcast(shifter, precision.bits), op("fma", rest * rest, series, rest)
 
 
 def _power_of_two(n: Expr, dtype: DType) -> Expr:
@@ -127,9 +125,7 @@ def _exp(x: Expr) -> Expr:
     vanishes = x < -reach  # chosen apart, because a product that underflows is very slow on some CPUs
     n, excess = _reduce_exp(select(vanishes, 0.0, _at_most(x, reach)))
     half = n >> 1  # 2**n itself may be out of range when the result is not
-    return select(
-        vanishes, 0.0, (excess + 1) * _power_of_two(half, x.dtype) * _power_of_two(n - half, x.dtype)
-    )
+    return select(vanishes, 0.0, (excess + 1) * _power_of_two(half, x.dtype) * _power_of_two(n - half, x.dtype))
 
 
 def _tanh(x: Expr) -> Expr:

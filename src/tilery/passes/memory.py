@@ -45,9 +45,7 @@ def _place(block: Block, floor: int) -> Block:
     """Gives each allocation the lowest gap that fits; inner blocks and callees go above all that is live."""
     if not any(isinstance(statement, Allocate | Call) for statement in visit.statements(block)):
         return block
-    last_use = {
-        thing: place for place, statement in enumerate(block) for thing in visit.mentions((statement,))
-    }
+    last_use = {thing: place for place, statement in enumerate(block) for thing in visit.mentions((statement,))}
     live: dict[Buffer, range] = {}
     result: list[Statement] = []
     for place, statement in enumerate(block):

@@ -29,11 +29,7 @@ def expand_narrow_floats(block: Block, native_float16: bool) -> Block:
             value = _round_to_odd(value)
         if node.dtype is BFLOAT16:
             return bitcast(cast(_bfloat16_bits(value), UINT16), BFLOAT16)
-        return (
-            cast(value, node.dtype)
-            if native_float16
-            else bitcast(cast(_float16_bits(value), UINT16), node.dtype)
-        )
+        return cast(value, node.dtype) if native_float16 else bitcast(cast(_float16_bits(value), UINT16), node.dtype)
 
     return visit.rewrite_expressions(block, visit.Rewriter(expand))
 

@@ -21,9 +21,9 @@ def _in_block(block: Block) -> Block:
     for load in visit.loads(*(store.value for store in stores)):
         terms, constant = linear.terms_of(load.indices[0])
         vectors = [(term, factor) for term, factor in terms if term.lanes > 1]
-        if len(vectors) == 1 and isinstance(vectors[0][0], Lanes) and vectors[0][1] != 1:
-            if all(inner.lanes == 1 for inner in visit.loads(load.mask)):
-                groups.setdefault((load.buffer, terms, load.mask), {})[constant] = load
+        strided = len(vectors) == 1 and isinstance(vectors[0][0], Lanes) and vectors[0][1] != 1
+        if strided and all(inner.lanes == 1 for inner in visit.loads(load.mask)):
+            groups.setdefault((load.buffer, terms, load.mask), {})[constant] = load
     replacements: dict[Expr, Expr] = {}
     for columns in groups.values():
         for start in sorted(columns):
@@ -35,9 +35,7 @@ def _in_block(block: Block) -> Block:
         return block
     # A load reads memory where its statement stands, so the shuffles see what the gathers saw.
     rewrite = visit.Rewriter(known=replacements)
-    return tuple(
-        replace(part, value=rewrite(part.value)) if isinstance(part, Store) else part for part in block
-    )
+    return tuple(replace(part, value=rewrite(part.value)) if isinstance(part, Store) else part for part in block)
 
 
 def _rows(column: Load) -> list[Expr]:
@@ -54,8 +52,7 @@ def _transposed(rows: list[Expr]) -> list[Expr]:
         low = [count + lane - span if lane & span else lane for lane in range(count)]
         high = [count + lane if lane & span else lane + span for lane in range(count)]
         rows = [
-            build.shuffle((rows[row & ~span], rows[row | span]), high if row & span else low)
-            for row in range(count)
+            build.shuffle((rows[row & ~span], rows[row | span]), high if row & span else low) for row in range(count)
         ]
         span //= 2
     return rows

@@ -31,7 +31,7 @@ class Parameter:
             memory = np.empty(self.nbytes + CACHE_LINE, np.uint8)
         except MemoryError:
             raise AllocationError(f"cannot allocate {self.nbytes:,} bytes for {self.name!r}") from None
-        offset = -ctypes.addressof(ctypes.c_char.from_buffer(memory)) % CACHE_LINE
+        offset = -ctypes.addressof(ctypes.c_char.from_buffer(memory.data)) % CACHE_LINE
         return np.ndarray(self.shape, self.dtype.numpy, memory, offset)
 
     def check(self, array: Array, role: str) -> None:

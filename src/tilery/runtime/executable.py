@@ -43,9 +43,7 @@ class Executable:
         self._kept: list[Any] = [*bound]
         self._signature = self._describe(code.library[symbol], bound)
         self._allocators: list[Callable[[], Array]] = [
-            output.empty
-            if output.nbytes >= _WORTH_ALIGNING
-            else partial(np.empty, output.shape, output.dtype.numpy)
+            output.empty if output.nbytes >= _WORTH_ALIGNING else partial(np.empty, output.shape, output.dtype.numpy)
             for output in outputs
         ]
 
@@ -57,9 +55,7 @@ class Executable:
             return ctypes.addressof(self._kept[-1])
 
         parameters = [*self.inputs, *self.outputs]
-        fields = [
-            (id(each.dtype.numpy), each.nbytes, len(each.shape), words(*each.shape)) for each in parameters
-        ]
+        fields = [(id(each.dtype.numpy), each.nbytes, len(each.shape), words(*each.shape)) for each in parameters]
         return words(
             *(entry_point, self._code.shared_bytes, self._code.worker_bytes),
             *(len(self.inputs), len(parameters), words(*(word for entry in fields for word in entry))),
@@ -119,9 +115,7 @@ class Executable:
         if len(values) != len(parameters):
             names = ", ".join(repr(parameter.name) for parameter in parameters)
             raise ArgumentError(f"{self._name}: takes {len(parameters)} {role}s ({names}), got {len(values)}")
-        arrays = [
-            as_array(value, f"{self._name}: {role} {position}") for position, value in enumerate(values)
-        ]
+        arrays = [as_array(value, f"{self._name}: {role} {position}") for position, value in enumerate(values)]
         if role == "output" and any(
             array is not value and array.flags.owndata for value, array in zip(values, arrays, strict=True)
         ):
@@ -132,9 +126,7 @@ class Executable:
 def _check_writable(array: Array, earlier: list[Array], role: str) -> None:
     if not array.flags.writeable:
         raise ArgumentError(f"{role} is read-only")
-    if array.size and any(
-        stride == 0 and size > 1 for stride, size in zip(array.strides, array.shape, strict=True)
-    ):
+    if array.size and any(stride == 0 and size > 1 for stride, size in zip(array.strides, array.shape, strict=True)):
         raise ArgumentError(f"{role} is a broadcast view, whose elements share memory")
     if any(np.shares_memory(array, other) for other in earlier):
         raise ArgumentError(f"{role} overlaps another output")

@@ -6,7 +6,6 @@ import sys
 import threading
 import weakref
 from collections.abc import Iterable, Mapping
-from importlib import resources
 from pathlib import Path
 
 import llvmlite.binding as llvm
@@ -51,7 +50,7 @@ class Support:
     """The thread pool, the scratch allocator and the call dispatcher."""
 
     def __init__(self) -> None:
-        code = support_code(host(), (resources.files("tilery.runtime") / "dispatch.ll").read_text())
+        code = support_code(host(), Path(__file__).with_name("dispatch.ll").read_text())
         names = ("dispatch", "parallel", "reset", "threads", "openmp")
         self._library = Library(code, [f"tilery_{name}" for name in names])
         ctypes.pythonapi.Py_IncRef(ctypes.py_object(self._library))  # workers run this code until the end

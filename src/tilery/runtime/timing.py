@@ -20,14 +20,10 @@ class Race:
 
     def speedup(self, name: str, over: str) -> float:
         """The median of the rounds' ratios, which cancels noise that lasts longer than a round."""
-        return statistics.median(
-            peer / own for peer, own in zip(self.samples[over], self.samples[name], strict=True)
-        )
+        return statistics.median(peer / own for peer, own in zip(self.samples[over], self.samples[name], strict=True))
 
 
-def race(
-    contestants: Mapping[str, Callable[[], object]], rounds: int = 11, turn_seconds: float = 0.01
-) -> Race:
+def race(contestants: Mapping[str, Callable[[], object]], rounds: int = 11, turn_seconds: float = 0.01) -> Race:
     """Gives each contestant a turn in every round: a warm-up, then timed calls, then a wait until it is idle."""
     samples: dict[str, list[float]] = {name: [] for name in contestants}
     for _ in range(rounds):

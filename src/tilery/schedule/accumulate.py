@@ -12,10 +12,10 @@ from functools import reduce
 from tilery.compute import access
 from tilery.compute.definition import Axis, Compute, Reducer
 from tilery.ir import build, visit
-from tilery.ir.expressions import FALSE, TRUE, Buffer, Expr, Lanes, static
+from tilery.ir.expressions import FALSE, TRUE, Buffer, Expr, Lanes, Space, static
 from tilery.ir.statements import Allocate, Block, Store, branch
 from tilery.schedule.cursor import Budget, Cursor
-from tilery.schedule.layout import Layout, loops_over
+from tilery.schedule.layout import Layout, loops_over, space_of
 from tilery.schedule.loops import repeat, walk
 from tilery.schedule.nest import Loop, Nest
 from tilery.schedule.tails import specialise
@@ -46,9 +46,7 @@ class Lowering:
         """`update` is given inside an accumulator, and adds one term to it."""
         if update is None and self._fits_registers(nest):
             axes = [loop.axis for loop in nest.loops if loop.axis not in self.reduced]
-            return specialise(
-                cursor.spans, axes, lambda spans: self._in_registers(nest, replace(cursor, spans=spans))
-            )
+            return specialise(cursor.spans, axes, lambda spans: self._in_registers(nest, replace(cursor, spans=spans)))
         if nest.loops or nest.segments:
             return walk(nest, cursor, lambda loop, rest, entered: self._inside(loop, rest, entered, update))
         return (update or self._in_memory)(cursor)
@@ -60,7 +58,7 @@ class Lowering:
         buffers = [action for action in loop.actions if action.name == "buffer_at"]
         if buffers:
             return self.around(
-                loop, rest, cursor, lambda staged: self._in_write_buffer(rest, staged, buffers[-1]["mtype"])
+                loop, rest, cursor, lambda staged: self._in_write_buffer(rest, staged, space_of(buffers[-1]))
             )
         return self.around(loop, rest, cursor, lambda staged: self.nest(rest, staged, update))
 
@@ -92,9 +90,7 @@ class Lowering:
 
     def _is_last(self, cursor: Cursor) -> Expr:
         spans = cursor.spans
-        return build.all_of(
-            spans[axis].origin + spans[axis].extent >= static(axis.extent) for axis in self.reduced
-        )
+        return build.all_of(spans[axis].origin + spans[axis].extent >= static(axis.extent) for axis in self.reduced)
 
     def _so_far(self, cursor: Cursor) -> Expr:
         if cursor.write_buffer is not None:
@@ -107,9 +103,7 @@ class Lowering:
 
         def unfinished(at: Cursor) -> Block:
             layout = at.write_buffer
-            buffer, indices = (
-                self.partials(at) if layout is None else (layout.buffer, layout.indices(at.spans))
-            )
+            buffer, indices = self.partials(at) if layout is None else (layout.buffer, layout.indices(at.spans))
             return (Store(buffer, indices, value(at)),)
 
         def finished(at: Cursor) -> Block:
@@ -118,16 +112,12 @@ class Lowering:
 
         same = self.compute.epilogue is self.compute.result and self.partials is self.output
         last = FALSE if same or cursor.write_buffer is not None else self._is_last(cursor)
-        return _either(
-            last, lambda: repeat(loops, cursor, finished), lambda: repeat(loops, cursor, unfinished)
-        )
+        return _either(last, lambda: repeat(loops, cursor, finished), lambda: repeat(loops, cursor, unfinished))
 
     def _in_memory(self, cursor: Cursor) -> Block:
         value = self._term(cursor)
         if self.compute.reducer is not None:
-            before = build.select(
-                self._is_first(cursor), self._reducer.identity(value.dtype), self._so_far(cursor)
-            )
+            before = build.select(self._is_first(cursor), self._reducer.identity(value.dtype), self._so_far(cursor))
             value = self._reducer.combine(before, value)
         return self._hand_on(Nest(), cursor, lambda _: value)
 
@@ -147,9 +137,7 @@ class Lowering:
             lambda: repeat(loops, cursor, store(lambda _: identity)),
             lambda: repeat(loops, cursor, store(self._so_far)),
         )
-        terms = self.nest(
-            nest, cursor, store(lambda at: self._reducer.combine(layout.load(at.spans), self._term(at)))
-        )
+        terms = self.nest(nest, cursor, store(lambda at: self._reducer.combine(layout.load(at.spans), self._term(at))))
         return (
             Allocate(layout.buffer),
             *start,
@@ -177,9 +165,7 @@ class Lowering:
         def total(at: Cursor) -> Expr:
             lanes = reduce(self._reducer.combine, [rows[*results.indices(at.spans), part] for part in parts])
             folded = build.fold(self._reducer.value, lanes)
-            return build.select(
-                self._is_first(cursor), folded, build.op(self._reducer.value, self._so_far(at), folded)
-            )
+            return build.select(self._is_first(cursor), folded, build.op(self._reducer.value, self._so_far(at), folded))
 
         loops = Nest(tuple(tile))
         return (
@@ -189,9 +175,8 @@ class Lowering:
             *self._hand_on(loops, cursor, total),
         )
 
-    def _in_write_buffer(self, nest: Nest, cursor: Cursor, memory: str | None) -> Block:
+    def _in_write_buffer(self, nest: Nest, cursor: Cursor, space: Space) -> Block:
         region = loops_over(self._parallel_axes, nest, cursor.spans)
-        space = "global" if memory == "global" else "local"
         layout = Layout.of("results", self.compute.value.dtype, space, region, cursor.spans)
         copy = Nest(tuple(copying(region, self.lanes)))
 

@@ -36,9 +36,7 @@ def descript_scheduler(
         scheduler.set_dims(abstract_dims, node_name)
         extents = scheduler.dims(node_name)
         loops = read_yaml(spec, ScheduleError) if isinstance(spec, str) else spec
-        _describe(
-            scheduler, node_name, loops, {dim: _Dimension(dim, extent) for dim, extent in extents.items()}
-        )
+        _describe(scheduler, node_name, loops, {dim: _Dimension(dim, extent) for dim, extent in extents.items()})
 
 
 @dataclass(frozen=True)
@@ -72,9 +70,7 @@ def _describe(scheduler: Scheduler, root: str, spec: Any, outer: Mapping[str, _D
             )
         dim = entry["dim"]
         if split is not None and not (entry["segment"] and dim == split.dim):
-            raise ScheduleError(
-                f"{key!r} follows segments of {split.dim!r}, which must come last; put it inside them"
-            )
+            raise ScheduleError(f"{key!r} follows segments of {split.dim!r}, which must come last; put it inside them")
         if entry["segment"]:
             split = _with_segment(split or _Split(dim), entry, value)
         elif entry["size"]:
@@ -98,15 +94,11 @@ def _describe(scheduler: Scheduler, root: str, spec: Any, outer: Mapping[str, _D
             cut = f"{split.dim}#{split.stop}"  # under the dimension's own loop, the segments make up a tile
             scheduler.tile(state.outer, {cut: split.stop or 0}, root)
         elif split.stop is not None and isinstance(state.extent, int) and split.stop != state.extent:
-            raise ScheduleError(
-                f"the segments of {split.dim!r} end at {split.stop}, but it ends at {state.extent}"
-            )
+            raise ScheduleError(f"the segments of {split.dim!r} end at {split.stop}, but it ends at {state.extent}")
         scheduler.split(cut, split.starts, root)
         order = [*(name for name in order if name != cut), *split.starts]
         last = state.extent if split.stop is None else split.stop
-        for (name, start), stop in zip(
-            split.starts.items(), [*list(split.starts.values())[1:], last], strict=True
-        ):
+        for (name, start), stop in zip(split.starts.items(), [*list(split.starts.values())[1:], last], strict=True):
             inner = _Dimension(cut, stop - start if isinstance(stop, int) else stop)
             _describe(scheduler, f"{root}/{name}", split.bodies[name] or {}, dims | {split.dim: inner})
     scheduler.interchange(order, root)
@@ -129,9 +121,7 @@ def _annotate(scheduler: Scheduler, root: str, loop: str, annotations: Any) -> N
         annotations = {
             key: read_yaml(text.replace("(", "[").replace(")", "]"), ScheduleError) for key, _, text in words
         }
-    given = (
-        dict(annotations) if isinstance(annotations, Mapping) else {} if annotations is None else annotations
-    )
+    given = dict(annotations) if isinstance(annotations, Mapping) else {} if annotations is None else annotations
     for key, value in fields(given, f"the value of {loop!r}", [], _ANNOTATIONS, error=ScheduleError).items():
         if value is False:
             continue
@@ -150,9 +140,7 @@ def _annotate(scheduler: Scheduler, root: str, loop: str, annotations: Any) -> N
         elif key in ("vectorize", "parallelize"):
             getattr(scheduler, key)([loop], root)
         else:
-            (scheduler.fuse_consumer_at if key == "fuse_consumer" else scheduler.vectorize_reduction)(
-                loop, root
-            )
+            (scheduler.fuse_consumer_at if key == "fuse_consumer" else scheduler.vectorize_reduction)(loop, root)
 
 
 def _pack_arguments(loop: str, value: Any) -> tuple[Any, ...]:

@@ -114,9 +114,7 @@ class Draft:
 
     def _rename(self, names: list[str]) -> None:
         if len(names) != len(self.root.declared):
-            raise ScheduleError(
-                f"needs one name for each of {choices(self.root.visible)}, got {choices(names)}"
-            )
+            raise ScheduleError(f"needs one name for each of {choices(self.root.visible)}, got {choices(names)}")
         self._set_compute(self.compute, names)
 
     def _collapse(self, strips: list[Strip]) -> None:
@@ -137,9 +135,7 @@ class Draft:
         below = [strip.name for segment in root.descendants() for strip in segment.declared]
         taken = {*root.visible, *root.segments, *below}
         if clashes := [name for name in names if name in taken]:
-            raise ScheduleError(
-                f"the name {clashes[0]!r} is taken; the names in use are {choices(sorted(taken))}"
-            )
+            raise ScheduleError(f"the name {clashes[0]!r} is taken; the names in use are {choices(sorted(taken))}")
 
     def _tile(self, root: Root, strip: Strip, tiles: dict[str, int]) -> None:
         self._claim(root, list(tiles))
@@ -153,9 +149,7 @@ class Draft:
 
     def _split(self, root: Root, strip: Strip, starts: dict[str, int]) -> None:
         if root.cut is not None:
-            raise ScheduleError(
-                f"{root.cut.name!r} is split here already; split {strip.name!r} under a segment's root"
-            )
+            raise ScheduleError(f"{root.cut.name!r} is split here already; split {strip.name!r} under a segment's root")
         self._claim(root, list(starts))
         cuts = list(starts.values())
         if cuts[:1] != [0] or any(first >= second for first, second in pairwise(cuts)):
@@ -183,9 +177,7 @@ class Draft:
     def _mark(self, root: Root, directive: Directive) -> None:
         arguments = directive.arguments
         names = (
-            [arguments["axis"]]
-            if "axis" in arguments
-            else list(arguments.get("axes", arguments.get("unrolls", ())))
+            [arguments["axis"]] if "axis" in arguments else list(arguments.get("axes", arguments.get("unrolls", ())))
         )
         for strip in [self._strip(root, name) for name in names]:
             self._check_kind(root, strip, directive.name)
@@ -208,16 +200,12 @@ class Draft:
 
     def _input(self, position: int) -> Node:
         if position >= len(self._node.sources):
-            raise ScheduleError(
-                f"unknown input {position}; the inputs are {choices(range(len(self._node.sources)))}"
-            )
+            raise ScheduleError(f"unknown input {position}; the inputs are {choices(range(len(self._node.sources)))}")
         return self._node.sources[position]
 
     def _producer(self, position: int) -> Node:
         if (source := self._input(position)).operator is SOURCE:
-            computed = [
-                place for place, other in enumerate(self._node.sources) if other.operator is not SOURCE
-            ]
+            computed = [place for place, other in enumerate(self._node.sources) if other.operator is not SOURCE]
             raise ScheduleError(
                 f"input {position} ({source.name!r}) has no producer; the inputs that have one are {choices(computed)}"
             )

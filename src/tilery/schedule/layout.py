@@ -6,17 +6,21 @@ import math
 from collections import Counter
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
-from typing import Literal
 
 from tilery.compute.definition import Axis
 from tilery.dtypes import DType
-from tilery.ir.expressions import Buffer, Expr
+from tilery.ir.expressions import Buffer, Expr, Space
 from tilery.schedule.nest import Loop, Nest
+from tilery.schedule.plan import Directive
 from tilery.schedule.tails import Spans
 from tilery.target import CACHE_LINE
 
 _CONFLICT_BYTES = 1024
 """Rows a multiple of this apart fall into few of the cache's sets."""
+
+
+def space_of(directive: Directive) -> Space:
+    return "global" if directive.arguments.get("mtype") == "global" else "local"
 
 
 def loops_over(axes: Collection[Axis], nest: Nest, spans: Spans) -> list[Loop]:
@@ -40,7 +44,7 @@ class Layout:
     def of(
         name: str,
         dtype: DType,
-        space: Literal["global", "local", "register"],
+        space: Space,
         loops: Sequence[Loop],
         spans: Spans,
         *,

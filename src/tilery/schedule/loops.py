@@ -50,11 +50,7 @@ def _entered(cursor: Cursor, current: Loop, span: Span, counter: Expr, copies: i
 def _copies(current: Loop, count: Expr) -> int:
     if current.kind == "vector":
         return -(-count.high // current.width) if count.high <= current.width * MAX_UNROLLED_VECTORS else 6
-    return (
-        count.high
-        if count.low == count.high <= current.width
-        else current.width + (current.kind == "unrolled")
-    )
+    return count.high if count.low == count.high <= current.width else current.width + (current.kind == "unrolled")
 
 
 def _loop(current: Loop, cursor: Cursor, body: Callable[[Cursor], Block]) -> Block:

@@ -71,8 +71,7 @@ class _KernelLowering:
                     self.start = replace(self.start, staged={**self.start.staged, read: staged})
         done = list(map(id, hoisted.values()))
         loops = [
-            replace(loop, actions=tuple(each for each in loop.actions if id(each) not in done))
-            for loop in nest.loops
+            replace(loop, actions=tuple(each for each in loop.actions if id(each) not in done)) for loop in nest.loops
         ]
         return packing, replace(nest, loops=tuple(loops))
 

@@ -78,9 +78,7 @@ def resolve(root: Root, lanes: int) -> Nest:
     return nest
 
 
-def _resolve(
-    root: Root, inherited: list[Strip], outer_reach: Mapping[Axis, int], marks: Marks, lanes: int
-) -> Nest:
+def _resolve(root: Root, inherited: list[Strip], outer_reach: Mapping[Axis, int], marks: Marks, lanes: int) -> Nest:
     """`inherited` are the loops that the parent left to this body; `reach`, the extent left of each axis."""
     reach, marks = dict(outer_reach), [*marks, *root.marks]
     strips = _with_gaps_filled(root, [*inherited, *root.declared], reach)
@@ -89,9 +87,7 @@ def _resolve(
     own_names = [strip.name for strip in strips]
     for name in [*(name for name, _ in marks), *([root.cut.name] if root.cut else [])]:
         if name not in own_names:
-            raise ScheduleError(
-                f"{name!r} is a loop of an outer root; the loops here are {choices(own_names)}"
-            )
+            raise ScheduleError(f"{name!r} is a loop of an outer root; the loops here are {choices(own_names)}")
     loops = []
     for strip in placed:
         inside = [other for other in strips[strips.index(strip) + 1 :] if other.axis is strip.axis]
@@ -142,9 +138,7 @@ def _order(root: Root, strips: list[Strip], marks: Marks) -> list[Strip]:
     try:
         draft.check_segments_come_last(root)
         if outer := [name for name in given if name not in by_name]:
-            raise ScheduleError(
-                f"{outer[0]!r} is a loop of an outer root; the loops here are {choices(by_name)}"
-            )
+            raise ScheduleError(f"{outer[0]!r} is a loop of an outer root; the loops here are {choices(by_name)}")
         implied = [name for name in by_name if name not in root.visible]
         if root.parent and root.parent.cut and root.parent.cut.name not in given:
             stays_split = root.cut is root.parent.cut
@@ -184,14 +178,8 @@ def _default_order(root: Root, strips: list[Strip], marks: Marks) -> list[Strip]
     passed = set(tiled_below)
     placed = []
     for strip in strips:
-        before_cut = (
-            root.cut in strips
-            and strip.axis is root.cut.axis
-            and strips.index(strip) < strips.index(root.cut)
-        )
-        if not before_cut and (
-            strip is root.cut or strip.name in vectorised or _is_claimed_below(root, strip)
-        ):
+        before_cut = root.cut in strips and strip.axis is root.cut.axis and strips.index(strip) < strips.index(root.cut)
+        if not before_cut and (strip is root.cut or strip.name in vectorised or _is_claimed_below(root, strip)):
             passed.add(strip.axis)
         if strip.axis not in passed:
             placed.append(strip)
@@ -234,9 +222,7 @@ def _with_marks(loop: Loop, marks: list[Directive]) -> Loop:
         return replace(loop, kind="parallel", actions=actions)
     if vector:
         if staged := [action.name for action in actions if action.name != "fuse_consumer_at"]:
-            raise ScheduleError(
-                f"{staged[0]}: {loop.name!r} is vectorised and has no body; choose a loop outside it"
-            )
+            raise ScheduleError(f"{staged[0]}: {loop.name!r} is vectorised and has no body; choose a loop outside it")
         factor = loop.trips
     factor = min(factor, loop.trips)
     return replace(loop, kind="unrolled" if factor > 1 else "serial", width=max(1, factor), actions=actions)

@@ -57,10 +57,7 @@ def _share(load: Load, counters: list[Var], turn: Expr, turns: int, cache_level:
     factors = dict(linear.terms_of(offset_of(load))[0])
     strides = {counter: abs(factors.get(counter, CACHE_LINE)) * load.dtype.size for counter in counters}
     order = sorted(counters, key=lambda counter: -strides[counter])
-    steps = [
-        max(1, CACHE_LINE // strides[counter]) if counter in load.reads else counter.high + 1
-        for counter in order
-    ]
+    steps = [max(1, CACHE_LINE // strides[counter]) if counter in load.reads else counter.high + 1 for counter in order]
     counts = [counter.high // step + 1 for counter, step in zip(order, steps, strict=True)]
     share = -(-math.prod(counts) // turns)
     rounds = -(-math.prod(counts) // share)

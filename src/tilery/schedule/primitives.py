@@ -128,9 +128,7 @@ class PlanBuilder(Primitives):
 
 def _name(value: Any, primitive: str) -> str:
     if not isinstance(value, str) or not value.isprintable() or value in ("", DEFAULT_ROOT) or "/" in value:
-        raise ScheduleError(
-            f"{primitive}: a loop's name is a printable string without '/', got {brief(value)}"
-        )
+        raise ScheduleError(f"{primitive}: a loop's name is a printable string without '/', got {brief(value)}")
     return value
 
 
@@ -160,7 +158,5 @@ def _input(value: Any, primitive: str) -> int:
 
 def _memory(value: Any, primitive: str) -> str | None:
     if value is not None and value not in ("local", "global"):
-        raise ScheduleError(
-            f"{primitive}: unknown mtype {brief(value)}; on a CPU it is None, 'local' or 'global'"
-        )
+        raise ScheduleError(f"{primitive}: unknown mtype {brief(value)}; on a CPU it is None, 'local' or 'global'")
     return value  # type: ignore[no-any-return]

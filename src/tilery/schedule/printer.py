@@ -21,9 +21,7 @@ def label(node: Node) -> str:
 def _lines(nest: Nest, node: Node, statement: str, indent: str) -> Iterator[str]:
     for loop in nest.loops:
         extent = (
-            loop.extent
-            if isinstance(loop.axis.extent, int) or loop.extent < MAX_ELEMENTS // 2
-            else loop.axis.extent
+            loop.extent if isinstance(loop.axis.extent, int) or loop.extent < MAX_ELEMENTS // 2 else loop.axis.extent
         )
         bounds = f"{extent}" if loop.step == 1 else f"0, {extent}, {loop.step}"
         yield f"{indent}for {loop.name} in range({bounds}):{_role(loop)}"
@@ -39,9 +37,7 @@ def _lines(nest: Nest, node: Node, statement: str, indent: str) -> Iterator[str]
 def _role(loop: Loop) -> str:
     if loop.kind == "unrolled":
         return "  # unrolled" + ("" if loop.is_fixed else f" by {loop.width}")
-    return {"serial": "", "parallel": "  # parallel", "vector": f"  # vectorised, {loop.width} lanes"}[
-        loop.kind
-    ]
+    return {"serial": "", "parallel": "  # parallel", "vector": f"  # vectorised, {loop.width} lanes"}[loop.kind]
 
 
 def _action(action: Directive, node: Node) -> str:

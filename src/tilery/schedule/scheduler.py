@@ -36,9 +36,7 @@ class HasGraph(Protocol):
 class Scheduler(Primitives):
     """Collects directives. Each takes effect or raises ScheduleError, here or in `schedule()`."""
 
-    def __init__(
-        self, backend: HasGraph, nodes: Sequence[str] | None = None, default_node: str | None = None
-    ) -> None:
+    def __init__(self, backend: HasGraph, nodes: Sequence[str] | None = None, default_node: str | None = None) -> None:
         self._backend = backend
         self._nodes = list(backend.graph.nodes.values())
         self._plans: dict[Node, Plan] = {}
@@ -279,6 +277,4 @@ def _replay(scheduler: Scheduler, node: Node, directive: Any) -> None:
     required = [key for key, parameter in parameters.items() if parameter.default is parameter.empty]
     arguments = dict(fields(directive, name, ["name", *required], list(parameters), error=ScheduleError))
     del arguments["name"]
-    primitive(
-        **arguments | {"root": node.uid + str(arguments.get("root", DEFAULT_ROOT)).removeprefix(DEFAULT_ROOT)}
-    )
+    primitive(**arguments | {"root": node.uid + str(arguments.get("root", DEFAULT_ROOT)).removeprefix(DEFAULT_ROOT)})

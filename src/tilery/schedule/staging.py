@@ -17,7 +17,7 @@ from tilery.ir.expressions import TRUE, Buffer, Expr, Load, Op, static
 from tilery.ir.statements import Block
 from tilery.schedule.accumulate import Lowering, copying
 from tilery.schedule.cursor import Budget, Cursor, Staged
-from tilery.schedule.layout import Layout, loops_over
+from tilery.schedule.layout import Layout, loops_over, space_of
 from tilery.schedule.nest import Loop, Nest
 from tilery.schedule.plan import Directive
 from tilery.schedule.tails import Span, Spans
@@ -53,19 +53,13 @@ class Stager:
         axes = [axis for axis in cursor.spans if axis in load.reads]
         loops = loops_over(axes, nest, cursor.spans)
         layout = self._layout(read, load, directive, loops, cursor.spans)
-        content = (
-            Compute.of(axes, read) if outer else self._content(axes, read, load, load.indices, load.mask)
-        )
+        content = Compute.of(axes, read) if outer else self._content(axes, read, load, load.indices, load.mask)
         return self._fill(layout, content, loops, nest, cursor), Staged(layout.buffer, layout.load)
 
-    def _window(
-        self, read: Expr, load: Load, directive: Directive, nest: Nest, cursor: Cursor
-    ) -> tuple[Block, Staged]:
+    def _window(self, read: Expr, load: Load, directive: Directive, nest: Nest, cursor: Cursor) -> tuple[Block, Staged]:
         windows = [_reach(index, cursor.spans) for index in load.indices]
         axes = [Axis(f"{load.buffer.name}{place}", max(span.sizes)) for place, span in enumerate(windows)]
-        spans = {
-            axis: replace(span, trail=(build.index(0),)) for axis, span in zip(axes, windows, strict=True)
-        }
+        spans = {axis: replace(span, trail=(build.index(0),)) for axis, span in zip(axes, windows, strict=True)}
         loops = [Loop(axis.name, axis, static(axis.extent)) for axis in axes]
         layout = self._layout(read, load, directive, loops, spans)
 
@@ -88,16 +82,13 @@ class Stager:
             layout.buffer, lambda here: by_indices(list(map(Cursor(here).at, load.indices))), by_indices
         )
 
-    def _layout(
-        self, read: Expr, load: Load, directive: Directive, loops: Sequence[Loop], spans: Spans
-    ) -> Layout:
+    def _layout(self, read: Expr, load: Load, directive: Directive, loops: Sequence[Loop], spans: Spans) -> Layout:
         name = f"{load.buffer.name}_{'packed' if directive.name == 'pack_at' else 'slice'}"
-        space = "global" if directive.arguments.get("mtype") == "global" else "local"
-        return Layout.of(name, read.dtype, space, loops, spans, spread=directive.arguments.get("pad", False))
+        return Layout.of(
+            name, read.dtype, space_of(directive), loops, spans, spread=directive.arguments.get("pad", False)
+        )
 
-    def _content(
-        self, axes: list[Axis], read: Expr, load: Load, indices: Sequence[Expr], mask: Expr
-    ) -> Compute:
+    def _content(self, axes: list[Axis], read: Expr, load: Load, indices: Sequence[Expr], mask: Expr) -> Compute:
         """The input's elements at `indices`, straight from its source."""
         source = self.kernel.sources[self.kernel.operands.index(load.buffer)]
         if source.reducer is None:
@@ -107,9 +98,7 @@ class Stager:
         epilogue = build.cast(guarded(placed.epilogue, mask), read.dtype)
         return replace(placed, axes=(*axes, *source.reduction_axes), value=value, epilogue=epilogue)
 
-    def _fill(
-        self, layout: Layout, content: Compute, loops: Sequence[Loop], nest: Nest, cursor: Cursor
-    ) -> Block:
+    def _fill(self, layout: Layout, content: Compute, loops: Sequence[Loop], nest: Nest, cursor: Cursor) -> Block:
         reduced = [axis for axis in content.axes if axis not in cursor.spans]
         if any(axis.extent == 0 for axis in reduced):
             content, reduced = content.of_nothing([axis for axis in content.axes if axis not in reduced]), []
@@ -130,9 +119,7 @@ class Stager:
 def _reach(index: Expr, spans: Spans) -> Span:
     """The values that an index takes while its axes run over their spans."""
     terms, constant = linear.terms_of(index)
-    offsets = {
-        axis: build.counter(axis.name, span.extent) for axis, span in spans.items() if max(span.sizes) > 1
-    }
+    offsets = {axis: build.counter(axis.name, span.extent) for axis, span in spans.items() if max(span.sizes) > 1}
     anywhere = visit.substitution({axis: span.origin + offsets.get(axis, 0) for axis, span in spans.items()})
     origin, extent, sizes = build.index(constant), build.index(1), {1}
     for term, factor in terms:
@@ -151,18 +138,13 @@ def _reach(index: Expr, spans: Spans) -> Span:
 def _copy_order(loops: list[Loop], value: Expr, reduced: Sequence[Axis]) -> list[Loop]:
     """Reads the source in its own order while writing whole vectors, transposing square blocks if need be."""
     reductions = [Loop(axis.name, axis, static(axis.extent)) for axis in reduced]
-    steps = {
-        loop.axis: max((abs(step or 0) for step in access.strides(value, loop.axis)), default=0)
-        for loop in loops
-    }
+    steps = {loop.axis: max((abs(step or 0) for step in access.strides(value, loop.axis)), default=0) for loop in loops}
     vector = next((loop for loop in loops if loop.kind == "vector"), None)
     if vector is None:
         return loops + reductions
     outer = [loop for loop in loops if loop is not vector]
     outer.sort(key=lambda loop: -steps[loop.axis] * loop.step)
-    across = next(
-        (loop for loop in outer if steps[loop.axis] == 1 == loop.step and loop.trips >= vector.width), None
-    )
+    across = next((loop for loop in outer if steps[loop.axis] == 1 == loop.step and loop.trips >= vector.width), None)
     if not reductions and (across is None or steps[vector.axis] == 1):
         return [*outer, vector]
     span = vector.width * (4 if reductions else 1)

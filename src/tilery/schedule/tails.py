@@ -50,9 +50,7 @@ class Span:
 
     def segment(self, start: int, stop: int) -> Span:
         extent = build.op("min", self.extent, stop) - start
-        return Span.of(
-            (*self.trail, self.origin + start), extent, [min(size, stop) - start for size in self.sizes]
-        )
+        return Span.of((*self.trail, self.origin + start), extent, [min(size, stop) - start for size in self.sizes])
 
     def narrowed(self, sizes: Iterable[int]) -> Span:
         """For code that only runs when the extent is one of `sizes`."""

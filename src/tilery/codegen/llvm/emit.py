@@ -198,9 +198,7 @@ class _FunctionPrinter:
         values = self._values
         packed = self._reserve(f"[{len(launch.arguments)} x i64]")
         for slot, argument in enumerate(launch.arguments):
-            value = (
-                f"ptr {values.bound[argument]}" if isinstance(argument, Buffer) else values.typed(argument)
-            )
+            value = f"ptr {values.bound[argument]}" if isinstance(argument, Buffer) else values.typed(argument)
             values.do(f"store {value}, ptr {values.emit(f'getelementptr i64, ptr {packed}, i64 {slot}')}")
         self._tasks[launch.function] = None
         task, count = self._symbols[launch.function], values.typed(launch.count)

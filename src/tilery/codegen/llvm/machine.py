@@ -57,3 +57,6 @@ def _optimise(module: Any, machine: Any) -> None:
         options.loop_unrolling = options.loop_interleaving = False
         with llvm.create_pass_builder(machine, options) as builder, builder.getModulePassManager() as passes:
             passes.run(module, builder)
+            # llvmlite's close() resolves to an empty base method, and would leak the whole pipeline.
+            llvm.NewPassManager._dispose(passes)
+            passes.detach()

@@ -23,9 +23,7 @@ def value_type(dtype: DType, lanes: int = 1) -> str:
 
 def memory_type(dtype: DType, lanes: int = 1) -> str:
     """Narrow floats are carried as their bits, and a bool takes a byte."""
-    return vector_of(
-        "float" if dtype is FLOAT32 else "double" if dtype is FLOAT64 else f"i{dtype.bits}", lanes
-    )
+    return vector_of("float" if dtype is FLOAT32 else "double" if dtype is FLOAT64 else f"i{dtype.bits}", lanes)
 
 
 def literal(constant: Const, lanes: int) -> str:

@@ -57,9 +57,7 @@ class Values:
         yield
         self._known = {key: name for key, name in self._known.items() if before.get(key) == name}
 
-    def _remember(
-        self, key: tuple[Expr | Buffer, int | Expr], name: str, reads: frozenset[Var | Buffer]
-    ) -> str:
+    def _remember(self, key: tuple[Expr | Buffer, int | Expr], name: str, reads: frozenset[Var | Buffer]) -> str:
         self._known[key] = name
         for source in reads:
             self._readers.setdefault(source, []).append(key)
@@ -73,9 +71,7 @@ class Values:
         known = self._known.get((node, lanes))
         if known is None:
             if node.depth > visit.SAFE_DEPTH:
-                for inner in visit.subexpressions(
-                    *node.operands, stop=lambda each: (each, each.lanes) in self._known
-                ):
+                for inner in visit.subexpressions(*node.operands, stop=lambda each: (each, each.lanes) in self._known):
                     self.of(inner)
             name = self._compute(node) if lanes == node.lanes else self._broadcast(node, lanes)
             known = self._remember((node, lanes), name, node.reads)
@@ -144,9 +140,7 @@ class Values:
             case "min" | "max":
                 return self.emit(f"call {kind} @llvm.{sign}{name}({arguments})")
             case "abs":
-                return (
-                    self.emit(f"call {kind} @llvm.abs({arguments}, i1 false)") if sign == "s" else operands[0]
-                )
+                return self.emit(f"call {kind} @llvm.abs({arguments}, i1 false)") if sign == "s" else operands[0]
             case "neg":
                 return self.emit(f"sub {kind} zeroinitializer, {operands[0]}")
             case "lt" | "le" | "eq" | "ne":
@@ -168,9 +162,7 @@ class Values:
         if node.dtype is FLOAT16:
             return self.emit(f"bitcast {half} {self.emit(f'fptrunc {value} to {half}')} to {result}")
         if source.dtype.is_float and node.dtype.is_integer:
-            return self.emit(
-                f"call {result} @llvm.fpto{'s' if node.dtype.kind == 'signed' else 'u'}i.sat({value})"
-            )
+            return self.emit(f"call {result} @llvm.fpto{'s' if node.dtype.kind == 'signed' else 'u'}i.sat({value})")
         return self.emit(f"{syntax.conversion(source.dtype, node.dtype)} {value} to {result}")
 
     def _division(self, node: Op) -> str:
@@ -188,9 +180,7 @@ class Values:
         safe = build.select(traps, 1, divisor)
         quotient, remainder = Var("quotient", node.dtype, lanes), Var("remainder", node.dtype, lanes)
         for result, name in ((quotient, "div"), (remainder, "rem")):
-            self.bound[result] = self.emit(
-                f"{sign}{name} {kind} {self.of(dividend, lanes)}, {self.of(safe, lanes)}"
-            )
+            self.bound[result] = self.emit(f"{sign}{name} {kind} {self.of(dividend, lanes)}, {self.of(safe, lanes)}")
         rounded_up = build.op("ne", remainder, 0) & ((remainder ^ safe) < 0)
         if wants_quotient:
             return self.of(
@@ -254,7 +244,5 @@ class Values:
         else:
             assert lanes > 1, "a scalar store is made conditional with If"
             how = f"store({kind} {value}, ptr" if dense else f"scatter({kind} {value}, <{lanes} x ptr>"
-            self.do(
-                f"call void @llvm.masked.{how} align {dtype.size} {pointer}, {self.typed(store.mask, lanes)})"
-            )
+            self.do(f"call void @llvm.masked.{how} align {dtype.size} {pointer}, {self.typed(store.mask, lanes)})")
         self.forget(store.buffer)

@@ -1,6 +1,6 @@
 """The native code that every compiled program relies on: the thread pool and scratch memory."""
 
-from importlib import resources
+from pathlib import Path
 from string import Template
 
 from tilery import config
@@ -13,7 +13,7 @@ _MADV_HUGEPAGE, _MADV_NORMAL = 14, 0
 
 
 def support_code(target: Target, *extra_sources: str) -> bytes:
-    files = resources.files(__name__)
+    files = Path(__file__).parent
     text = "\n".join([(files / "pool.ll").read_text(), (files / "scratch.ll").read_text(), *extra_sources])
     linux = "linux" in target.triple
     text = Template(text).substitute(
@@ -22,6 +22,4 @@ def support_code(target: Target, *extra_sources: str) -> bytes:
         huge_pages=_MADV_HUGEPAGE if linux else _MADV_NORMAL,
         max_threads=config.MAX_THREADS,
     )
-    return cache.cached(
-        text, target, lambda: cache.Artifact(machine.object_code(text, target, optimise=False))
-    ).code
+    return cache.cached(text, target, lambda: cache.Artifact(machine.object_code(text, target, optimise=False))).code

@@ -24,9 +24,7 @@ def contraction(axes: Sequence[Axis], factors: Sequence[Expr]) -> Compute:
     dtype = reduce(promote, [factor.dtype for factor in factors])
     if dtype is BOOL:
         raise GraphError("is not defined for bool; cast its operands first")
-    if all(factor.dtype.size == 1 for factor in factors) and (
-        len(factors) > 1 or any(axis.reduces for axis in axes)
-    ):
+    if all(factor.dtype.size == 1 for factor in factors) and (len(factors) > 1 or any(axis.reduces for axis in axes)):
         dtype = INT32
     product = reduce(Expr.__mul__, [cast(factor, dtype.arithmetic) for factor in factors])
     return Compute.of(axes, product, Reducer.SUM, lambda total: cast(total, dtype))
@@ -40,9 +38,7 @@ def _matmul() -> Operator:
                 f"the first operand's columns must equal the second's rows, got {shape_text(a)} and {shape_text(b)}"
             )
         sizes = checks.broadcast([a.shape[:-2], b.shape[:-2]], [a, b])
-        batch = axes_over(
-            sizes, ["b"] if len(sizes) == 1 else [f"b{position}" for position in range(len(sizes))]
-        )
+        batch = axes_over(sizes, ["b"] if len(sizes) == 1 else [f"b{position}" for position in range(len(sizes))])
         i = [Axis("i", a.shape[-2])] if len(a.shape) > 1 else []
         j = [Axis("j", b.shape[-1])] if len(b.shape) > 1 else []
         k = Axis("k", a.shape[-1], reduces=True)
@@ -64,47 +60,34 @@ _TERM = r"[a-zA-Z]*(?:\.\.\.[a-zA-Z]*)?"
 @register("einsum")
 def _einsum(spec: Any) -> Operator:
     compact = spec.replace(" ", "") if isinstance(spec, str) else None
-    if compact is None or not re.fullmatch(
-        rf"{_TERM}(,{_TERM}){{0,{MAX_EINSUM_OPERANDS - 1}}}(->{_TERM})?", compact
-    ):
+    if compact is None or not re.fullmatch(rf"{_TERM}(,{_TERM}){{0,{MAX_EINSUM_OPERANDS - 1}}}(->{_TERM})?", compact):
         raise GraphError(
             f"expected subscripts such as 'ik,kj->ij', for up to {MAX_EINSUM_OPERANDS} operands; got {brief(spec)}"
         )
     left, arrow, right = compact.partition("->")
     terms = left.split(",")
     if not arrow:
-        right = "..." + "".join(
-            sorted(letter for letter in set(left) if letter.isalpha() and left.count(letter) == 1)
-        )
+        right = "..." + "".join(sorted(letter for letter in set(left) if letter.isalpha() and left.count(letter) == 1))
 
     def define(*inputs: Buffer) -> Compute:
         if len(inputs) != len(terms):
             raise GraphError(f"{compact!r} names {len(terms)} operands, got {len(inputs)}")
         spares = [_dimensions_under_dots(term, x) for term, x in zip(terms, inputs, strict=True)]
         batch = [f"b{position}" for position in range(max(spares))]
-        labels = [
-            _labels(term, batch[len(batch) - spare :]) for term, spare in zip(terms, spares, strict=True)
-        ]
+        labels = [_labels(term, batch[len(batch) - spare :]) for term, spare in zip(terms, spares, strict=True)]
         seen: dict[str, list[Size]] = {}
         for x, names in zip(inputs, labels, strict=True):
             for label, size in zip(names, x.shape, strict=True):
                 seen.setdefault(label, []).append(size)
         kept = _labels(right, batch)
-        if (
-            len(set(kept)) < len(kept)
-            or not set(batch) <= set(kept) <= set(seen)
-            or len(seen) > MAX_EINSUM_AXES
-        ):
+        if len(set(kept)) < len(kept) or not set(batch) <= set(kept) <= set(seen) or len(seen) > MAX_EINSUM_AXES:
             raise GraphError(
                 f"the output of {compact!r} must name distinct subscripts of the operands, and their '...'; "
                 f"there may be {MAX_EINSUM_AXES} in all"
             )
-        extents = {
-            label: checks.broadcast([[size] for size in sizes], inputs)[0] for label, sizes in seen.items()
-        }
+        extents = {label: checks.broadcast([[size] for size in sizes], inputs)[0] for label, sizes in seen.items()}
         axes = {
-            label: Axis(label, extents[label], reduces=label not in kept)
-            for label in dict.fromkeys([*kept, *seen])
+            label: Axis(label, extents[label], reduces=label not in kept) for label in dict.fromkeys([*kept, *seen])
         }
         reads = [
             x[checks.broadcast_indices([axes[label] for label in names], x.shape)]

@@ -53,11 +53,7 @@ def compute(shape: Any, fn: Callable[..., Any], *, name: str | None = None) -> V
     steps = []
     for scalar in traced:
         if id(scalar) not in numbers:
-            detail = (
-                tensors.setdefault(scalar.detail, len(tensors))
-                if scalar.function == "element"
-                else scalar.detail
-            )
+            detail = tensors.setdefault(scalar.detail, len(tensors)) if scalar.function == "element" else scalar.detail
             steps.append((scalar.function, detail, *(numbers[id(operand)] for operand in scalar.operands)))
             numbers[id(scalar)] = len(numbers)
     attrs = {"shape": sizes, "extents": [axis.detail[1] for axis in reduced], "axes": names, "steps": steps}
@@ -69,9 +65,7 @@ def _parameter_names(fn: Callable[..., Any], rank: int) -> list[str]:
         signature = inspect.signature(fn)
         given = signature.bind(*range(rank)).arguments
     except (TypeError, ValueError):
-        raise GraphError(
-            f"compute: fn must be a function that takes one index for each of {rank} dimensions"
-        ) from None
+        raise GraphError(f"compute: fn must be a function that takes one index for each of {rank} dimensions") from None
     starred = any(isinstance(value, tuple) for value in given.values())
     return axis_names(rank) if starred else list(given)
 
@@ -82,9 +76,7 @@ def _in_order(root: Scalar) -> list[Scalar]:
     pending = [root]
     while pending:
         scalar = pending[-1]
-        operands = (
-            (*scalar.operands[1:], scalar.operands[0]) if scalar.function in REDUCERS else scalar.operands
-        )
+        operands = (*scalar.operands[1:], scalar.operands[0]) if scalar.function in REDUCERS else scalar.operands
         waiting = [operand for operand in operands if id(operand) not in done]
         if waiting:
             pending += reversed(waiting)
@@ -124,9 +116,7 @@ def _checked_steps(steps: Any, axes: int) -> tuple[Step, ...]:
             raise GraphError("an index of another compute is used here")
         if len(step) < 2 or step[0] not in (*ARITIES, *REDUCERS, "number", "element"):
             raise GraphError(f"{brief(step)} is not a step")
-        earlier = [
-            whole_number(place, "a step's operand", 0, len(depths) - 1, GraphError) for place in step[2:]
-        ]
+        earlier = [whole_number(place, "a step's operand", 0, len(depths) - 1, GraphError) for place in step[2:]]
         depths.append(1 + max((depths[place] for place in earlier), default=0))
     if len(program) > MAX_STEPS or max(depths, default=0) > MAX_DEPTH:
         raise GraphError(f"a function may apply {MAX_STEPS} operations, nested {MAX_DEPTH} deep; split it")
@@ -142,20 +132,14 @@ def _replay(program: Sequence[Step], last: int, axes: Sequence[Axis], inputs: Se
         if function == "number":
             values.append(checks.number(detail, "a number"))
         elif function == "element":
-            values.append(
-                _element(inputs[whole_number(detail, "an input", 0, len(inputs) - 1, GraphError)], operands)
-            )
+            values.append(_element(inputs[whole_number(detail, "an input", 0, len(inputs) - 1, GraphError)], operands))
         elif function in REDUCERS:
             if reduced is not None or not operands or set(operands[1:]) != reduction_axes:
-                raise GraphError(
-                    "a function may have one reduction, over all its reduce_axis; use several computes"
-                )
+                raise GraphError("a function may have one reduction, over all its reduce_axis; use several computes")
             reduced = reduction(function, axes, _stored(operands[0]))
             values.append(reduced.epilogue)
         else:
-            values.append(
-                apply_function(function, operands, as_dtype(detail) if function == "cast" else None)
-            )
+            values.append(apply_function(function, operands, as_dtype(detail) if function == "cast" else None))
     final = _stored(values[last])
     if final.reads & reduction_axes or (reduction_axes and reduced is None):
         raise GraphError("a reduce_axis is used outside a sum, mean, max or min over it")

@@ -30,9 +30,7 @@ def _operator(function: str, attrs: dict[str, Any], /, scalars: Any = None) -> O
         operands: list[Operand] = [x[checks.broadcast_indices(axes, x.shape)] for x in inputs]
         for position, value in sorted(numbers.items()):
             operands.insert(position, value)
-        return Compute.of(
-            axes, apply_function(function, operands, as_dtype(attrs["dtype"]) if attrs else None)
-        )
+        return Compute.of(axes, apply_function(function, operands, as_dtype(attrs["dtype"]) if attrs else None))
 
     return Operator(function, attrs | ({"scalars": numbers} if numbers else {}), define)
 
@@ -53,18 +51,14 @@ def _relu(threshold: Any = 0) -> Operator:
     def define(x: Buffer) -> Compute:
         axes = axes_over(x.shape)
         wide = x.dtype.arithmetic
-        return Compute.of(
-            axes, build.cast(build.op("max", build.cast(x[axes], wide), literal(floor, wide)), x.dtype)
-        )
+        return Compute.of(axes, build.cast(build.op("max", build.cast(x[axes], wide), literal(floor, wide)), x.dtype))
 
     return Operator("relu", {"threshold": floor}, define, flat=True)
 
 
 def relu(x: Any, threshold: float = 0, *, name: str | None = None) -> Any:
     """max(x, threshold)."""
-    return (
-        maximum(x, threshold) if isinstance(x, Scalar) else apply("relu", [x], {"threshold": threshold}, name)
-    )
+    return maximum(x, threshold) if isinstance(x, Scalar) else apply("relu", [x], {"threshold": threshold}, name)
 
 
 def cast(x: Any, dtype: Any, *, name: str | None = None) -> Any:

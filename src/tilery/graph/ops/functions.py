@@ -63,9 +63,7 @@ class ScalarFunction:
 
 
 def _comparison(name: str, *, swapped: bool = False) -> ScalarFunction:
-    return ScalarFunction(
-        2, lambda left, right: op(name, *((right, left) if swapped else (left, right))), _ANY
-    )
+    return ScalarFunction(2, lambda left, right: op(name, *((right, left) if swapped else (left, right))), _ANY)
 
 
 def _where(condition: Operand, if_true: Operand, if_false: Operand) -> Expr:
@@ -97,10 +95,7 @@ FUNCTIONS: dict[str, ScalarFunction] = {
     "not_equal": _comparison("ne"),
     "neg": ScalarFunction(1, partial(op, "neg")),
     "abs": ScalarFunction(1, partial(op, "abs")),
-    **{
-        name: ScalarFunction(1, partial(op, name), _ANY, FLOAT16)
-        for name in ("exp", "log", "sqrt", "tanh", "erf")
-    },
+    **{name: ScalarFunction(1, partial(op, name), _ANY, FLOAT16) for name in ("exp", "log", "sqrt", "tanh", "erf")},
     "sigmoid": ScalarFunction(1, lambda x: 1 / (1 + op("exp", -x)), _ANY, FLOAT16),
     "gelu": ScalarFunction(1, lambda x: x * 0.5 * (1 + op("erf", x * math.sqrt(0.5))), _ANY, FLOAT16),
 }

@@ -28,10 +28,7 @@ def padded_read(x: Buffer, indices: Sequence[Expr], fill: Expr) -> Expr:
 
 def _padding(padding: Any) -> Padding:
     if isinstance(padding, Mapping):
-        return {
-            checks.integer(axis, "an axis"): checks.pair(sides, "padding", 0)
-            for axis, sides in padding.items()
-        }
+        return {checks.integer(axis, "an axis"): checks.pair(sides, "padding", 0) for axis, sides in padding.items()}
     if not checks.is_sequence(padding) or (len(padding) == 2 and not any(map(checks.is_sequence, padding))):
         return checks.pair(padding, "padding", 0)
     return tuple(checks.pair(sides, "padding", 0) for sides in padding)
@@ -77,9 +74,7 @@ def _pad2d(padding: Any = 0, axes: Any = (-3, -2), constant_value: Any = 0) -> O
     plane, fill = checks.integers(axes, "axes"), checks.number(constant_value, "constant_value")
     if len(set(plane)) != 2 or len(plane) != 2:
         raise GraphError(f"axes must be two distinct axes, got {brief(axes)}")
-    sides = _padding(
-        padding if isinstance(padding, Mapping) else dict(zip(plane, plane_padding(padding), strict=True))
-    )
+    sides = _padding(padding if isinstance(padding, Mapping) else dict(zip(plane, plane_padding(padding), strict=True)))
 
     def define(x: Buffer) -> Compute:
         return _padded(x, sides, fill, "bhwc"[-len(x.shape) :] if 0 < len(x.shape) <= 4 else None)

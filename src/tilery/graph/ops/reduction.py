@@ -46,9 +46,7 @@ def _operator(kind: str, /, axis: Any = None, keepdims: Any = False) -> Operator
         axes = [Axis(names[place], size, reduces=place in reduced) for place, size in enumerate(x.shape)]
         compute = reduction(kind, axes, x[tuple(axes)])
         return (
-            replace(compute, shape=tuple(1 if each.reduces else each.extent for each in axes))
-            if keepdims
-            else compute
+            replace(compute, shape=tuple(1 if each.reduces else each.extent for each in axes)) if keepdims else compute
         )
 
     return Operator(kind, {"axis": given, "keepdims": bool(keepdims)}, define)
@@ -60,9 +58,7 @@ def _public(kind: str, summary: str) -> Callable[..., Any]:
     def operator(x: Any, axis: Any = None, keepdims: bool = False, *, name: str | None = None) -> Any:
         over = list(axis) if isinstance(axis, tuple | list) else [axis]
         if isinstance(x, Scalar) or any(isinstance(each, Scalar) for each in over):
-            if not over or not all(
-                isinstance(each, Scalar) and each.function == "reduce_axis" for each in over
-            ):
+            if not over or not all(isinstance(each, Scalar) and each.function == "reduce_axis" for each in over):
                 raise GraphError(f"{kind}: inside compute, axis must be one or more results of reduce_axis")
             return Scalar(kind, [as_scalar(x, kind), *over])
         return apply(kind, [x], {"axis": axis, "keepdims": keepdims}, name)

@@ -32,9 +32,7 @@ def _slide(
         )
     places = axes_over([x.shape[0], *(slack[side] // stride[side] + 1 for side in range(2))], "bhw")
     taps = [Axis(name, size, reduces=True) for name, size in zip("rs", window, strict=True)]
-    pixel = [
-        places[1 + side] * stride[side] + taps[side] * dilation[side] - padding[side][0] for side in range(2)
-    ]
+    pixel = [places[1 + side] * stride[side] + taps[side] * dilation[side] - padding[side][0] for side in range(2)]
     return places, taps, [places[0], *pixel]
 
 
@@ -95,20 +93,14 @@ def conv2d(
     name: str | None = None,
 ) -> Value:
     """NHWC input and RSCF weights give NHWF. `padding` has the forms that `pad2d` takes for two axes."""
-    return apply(
-        "conv2d", [x, w], {"stride": stride, "padding": padding, "dilation": dilation, "groups": groups}, name
-    )
+    return apply("conv2d", [x, w], {"stride": stride, "padding": padding, "dilation": dilation, "groups": groups}, name)
 
 
-def max_pool2d(
-    x: Any, kernel_size: Any, stride: Any = None, padding: Any = 0, *, name: str | None = None
-) -> Value:
+def max_pool2d(x: Any, kernel_size: Any, stride: Any = None, padding: Any = 0, *, name: str | None = None) -> Value:
     """The largest element of each window of an NHWC input. The stride defaults to the window."""
     return apply("max_pool2d", [x], {"kernel_size": kernel_size, "stride": stride, "padding": padding}, name)
 
 
-def avg_pool2d(
-    x: Any, kernel_size: Any, stride: Any = None, padding: Any = 0, *, name: str | None = None
-) -> Value:
+def avg_pool2d(x: Any, kernel_size: Any, stride: Any = None, padding: Any = 0, *, name: str | None = None) -> Value:
     """The mean of each window of an NHWC input, with padding counted as zeros."""
     return apply("avg_pool2d", [x], {"kernel_size": kernel_size, "stride": stride, "padding": padding}, name)

@@ -9,7 +9,6 @@ import math
 from dataclasses import dataclass
 from enum import Enum, auto
 
-from tilery import config
 from tilery.compute import access
 from tilery.compute.definition import Axis
 from tilery.ir import visit
@@ -86,27 +85,17 @@ class _Contraction:
         sketch, shape = self._sketch, self._shape
         if all(operand.is_constant for operand in shape.vectors):
             return _Feed.WEIGHTS
-        usable = all(
-            each.is_plain(sketch.compute) and each.strides(shape.columns) == {1} for each in shape.vectors
-        )
+        usable = all(each.is_plain(sketch.compute) and each.strides(shape.columns) == {1} for each in shape.vectors)
         if self._vector_bytes <= sketch.target.l1_bytes // 2:
             return _Feed.IN_PLACE if usable else _Feed.PANEL
-        if (
-            usable
-            and len(shape.rows) < 2
-            and self._rows <= sketch.target.vector_registers // 2
-            and not shape.group
-        ):
+        if usable and len(shape.rows) < 2 and self._rows <= sketch.target.vector_registers // 2 and not shape.group:
             return _Feed.STREAMED
         return _Feed.SLIVER if self._rows <= _FEW_ROWS else _Feed.PANEL
 
     def _rows_in_l1(self) -> int:
         """How many rows of the broadcast operands can be read in place without evicting each other."""
         steps = [
-            step or 1
-            for each in self._shape.broadcast
-            for axis in self._shape.rows[-1:]
-            for step in each.strides(axis)
+            step or 1 for each in self._shape.broadcast for axis in self._shape.rows[-1:] for step in each.strides(axis)
         ]
         return rows_without_conflict(abs(max(steps, default=1)) * self._sketch.element_bytes)
 
@@ -121,12 +110,8 @@ class _Contraction:
         elif rows <= 8 or not all(operand.is_plain(sketch.compute) for operand in self._shape.broadcast):
             heights = range(1, min(rows, 14) + 1)
         vectors = ceil_div(size(self._shape.columns), lanes)
-        widths = [
-            width for width in range(1, min(vectors, 8) + 1) if group is None or group // lanes % width == 0
-        ]
-        most = 128 // (
-            1 + access.arithmetic_cost(sketch.resolved.value)
-        )  # a costly term needs no more for speed
+        widths = [width for width in range(1, min(vectors, 8) + 1) if group is None or group // lanes % width == 0]
+        most = 128 // (1 + access.arithmetic_cost(sketch.resolved.value))  # a costly term needs no more for speed
         height, width = choose_tile(sketch.target, rows, vectors, heights, widths, most)
         return height, width * lanes
 
@@ -176,7 +161,7 @@ class _Contraction:
                 self._widest,
             ),
             panel_cost=4 if feed in (_Feed.WEIGHTS, _Feed.IN_PLACE) else 16,
-            threads=min(sketch.threads_for(cycles), config.thread_count()),
+            threads=min(sketch.threads_for(cycles), sketch.target.threads),
         )
         step = 8 if feed is _Feed.SLIVER else 32
         fetches_ahead = (feed is _Feed.SLIVER or self._streams_weights) and self._depth >= 2 * step
@@ -185,9 +170,7 @@ class _Contraction:
         row_tasks, row_steps, unrolled = self._row_loops(division)
         outer = [*(axis.name for axis in shape.batch), *row_tasks, panel]
         middle = [sliver, *row_steps] if self._sliver_first else [*row_steps, sliver]
-        terms = [
-            name for axis in sketch.reductions for name in (within if axis is self._deep else [axis.name])
-        ]
+        terms = [name for axis in sketch.reductions for name in (within if axis is self._deep else [axis.name])]
         inside = [block, *middle, *terms, *unrolled, vector]
         sketch.arrange(*((outer, inside) if sketch.threads_for(cycles) > 1 else ([], [*outer, *inside])))
 
@@ -206,9 +189,7 @@ class _Contraction:
         sketch.vectorize([vector])
         for operand in shape.vectors:
             if fetches_ahead:
-                sketch.prefetch_at(
-                    within[0], operand.position, 1, sliver if feed is _Feed.SLIVER else block, 2
-                )
+                sketch.prefetch_at(within[0], operand.position, 1, sliver if feed is _Feed.SLIVER else block, 2)
             if feed is _Feed.STREAMED and self._rows > 4:
                 ahead = ceil_div(3 * CACHE_LINE, self._width * sketch.element_bytes)
                 sketch.prefetch_at(terms[-1], operand.position, ahead, sliver)
@@ -224,9 +205,7 @@ class _Contraction:
         tasks, steps, unrolled = [], [], {}
         for place, axis in enumerate(self._shape.rows):
             innermost = axis is self._shape.rows[-1]
-            names = self._sketch.loops(
-                axis, *[division.block] * (place == division.place), *[self._height] * innermost
-            )
+            names = self._sketch.loops(axis, *[division.block] * (place == division.place), *[self._height] * innermost)
             if innermost:
                 unrolled[names.pop()] = self._height
             if place <= division.place:

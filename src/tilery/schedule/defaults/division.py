@@ -33,8 +33,7 @@ def divide(
     (height, width), (most_rows, most_columns) = tile, most
     fewest = ceil_div(columns, even_block(columns, most_columns, width))
     panels = [
-        ceil_div(ceil_div(columns, width), parts) * width
-        for parts in range(fewest, fewest + min(8, 2 * threads))
+        ceil_div(ceil_div(columns, width), parts) * width for parts in range(fewest, fewest + min(8, 2 * threads))
     ]
     panels.append(ceil_div(ceil_div(columns, width), max(fewest, threads)) * width)
     fair = batches * count(rows) * columns / threads

@@ -21,9 +21,7 @@ def schedule(sketch: Sketch) -> None:
         tiles = {across: [_TRANSPOSED_BLOCK, side], last: [_TRANSPOSED_BLOCK, side]}
     tasks = sketch.tasks(sketch.parallel, tiles, cycles)
     depth = len(tiles[last])
-    steps = [
-        name for axis, names in tasks.inner.items() for name in (names[:-depth] if axis in tiles else names)
-    ]
+    steps = [name for axis, names in tasks.inner.items() for name in (names[:-depth] if axis in tiles else names)]
     tiled = [tasks.inner[axis][level] for level in range(-depth, 0) for axis in tiles]
     sketch.arrange(tasks.parallel, [*steps, *tiled])
     if across is not None and cost < 32:

@@ -27,9 +27,7 @@ def dot_axis(sketch: Sketch) -> Axis | None:
     rows = count([axis for axis in sketch.parallel if not any(operand.moves(axis) for operand in varying)])
     for axis in reversed(sketch.reductions):
         strided = [operand for operand in sketch.operands if operand.strides(axis) - {1}]
-        if size(axis) < lanes // 2 or any(
-            operand.slides and operand.is_padded for operand in sketch.operands
-        ):
+        if size(axis) < lanes // 2 or any(operand.slides and operand.is_padded for operand in sketch.operands):
             continue
         if not strided and any(operand.strides(last) - {1} for operand in varying):
             packed_once = rows > 2 and all(operand.is_constant for operand in varying)
@@ -45,9 +43,7 @@ def dot_axis(sketch: Sketch) -> Axis | None:
 def schedule_dots(sketch: Sketch, along: Axis) -> None:
     lanes, registers = sketch.lanes, sketch.target.vector_registers
     cost = access.arithmetic_cost(sketch.resolved.value)
-    shared = [
-        axis for axis in sketch.parallel[-2:] if not all(operand.moves(axis) for operand in sketch.operands)
-    ]
+    shared = [axis for axis in sketch.parallel[-2:] if not all(operand.moves(axis) for operand in sketch.operands)]
     tiles = {axis: [even_block(size(axis), 4)] for axis in shared if cost < 8}
     if len(tiles) == 2 and registers < 32:
         tiles[shared[1]] = [even_block(size(shared[1]), 12 // tiles[shared[0]][0] - 1)]
@@ -59,9 +55,7 @@ def schedule_dots(sketch: Sketch, along: Axis) -> None:
         if len(shared) == 2
         else sketch.parallel
     )
-    cycles = count(sketch.compute.axes) / lanes * (2 + cost) / math.sqrt(results) + 10 * count(
-        sketch.parallel
-    )
+    cycles = count(sketch.compute.axes) / lanes * (2 + cost) / math.sqrt(results) + 10 * count(sketch.parallel)
     tasks = sketch.tasks(axes, tiles, cycles)
     blocked = (
         sketch.compute.reducer is Reducer.SUM
@@ -69,9 +63,7 @@ def schedule_dots(sketch: Sketch, along: Axis) -> None:
         and count(sketch.reductions) > _BLOCKED_SUM
     )
     *steps, vector = sketch.loops(along, *[_BLOCKED_SUM] * blocked, vectors * lanes)
-    outer = [
-        name for axis in axes for name in (tasks.inner[axis][:-1] if axis in tiles else tasks.inner[axis])
-    ]
+    outer = [name for axis in axes for name in (tasks.inner[axis][:-1] if axis in tiles else tasks.inner[axis])]
     unrolled = {tasks.inner[axis][-1]: tile[0] for axis, tile in tiles.items()}
     others = [axis.name for axis in sketch.reductions if axis is not along]
     sketch.arrange(tasks.parallel, [*outer, *others, *steps, *unrolled, vector])
@@ -105,12 +97,7 @@ def schedule_columns(sketch: Sketch) -> None:
     steps = [name for axis, names in tasks.inner.items() for name in (names[:-1] if axis in tiles else names)]
     unrolled = {tasks.inner[axis][-1]: tiles[axis][0] for axis in rows[-1:] if axis in tiles}
     terms = [axis.name for axis in sketch.reductions]
-    if (
-        not windows
-        and size(last) > tiles[last][0]
-        and size(sketch.reductions[0]) > 2 * _STREAMS
-        and len(terms) == 1
-    ):
+    if not windows and size(last) > tiles[last][0] and size(sketch.reductions[0]) > 2 * _STREAMS and len(terms) == 1:
         block, terms[0] = sketch.loops(sketch.reductions[0], _STREAMS)
         steps.insert(-1, block)
     vector = tasks.inner[last][-1]

@@ -29,8 +29,7 @@ def choose_tile(
 
     def total_cycles(tile: tuple[int, int]) -> float:
         downs, acrosses = (
-            ((part, whole // part), (whole % part, 1))
-            for part, whole in zip(tile, (rows, vectors), strict=True)
+            ((part, whole // part), (whole % part, 1)) for part, whole in zip(tile, (rows, vectors), strict=True)
         )
         return sum(
             down * across * _cycles(height, width)
@@ -50,8 +49,4 @@ def choose_tile(
 
 def _cycles(rows: int, vectors: int) -> float:
     """For one step of the reduction. Loads are never quite free, least of all the vectors that stream from L2."""
-    return (
-        max(rows * vectors / _FMA_PORTS, _FMA_LATENCY, (rows + vectors) / _LOAD_PORTS)
-        + 0.15 * rows
-        + 0.23 * vectors
-    )
+    return max(rows * vectors / _FMA_PORTS, _FMA_LATENCY, (rows + vectors) / _LOAD_PORTS) + 0.15 * rows + 0.23 * vectors

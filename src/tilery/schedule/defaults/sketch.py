@@ -5,7 +5,6 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 
-from tilery import config
 from tilery.compute import access
 from tilery.compute.definition import Axis, Compute
 from tilery.dtypes import INDEX
@@ -62,11 +61,7 @@ class Operand:
 
     def is_plain(self, compute: Compute) -> bool:
         """Whether it can be used straight from memory, with no padding or conversion."""
-        return (
-            isinstance(self.value, Load)
-            and not self.is_padded
-            and self.value.dtype.size >= compute.value.dtype.size
-        )
+        return isinstance(self.value, Load) and not self.is_padded and self.value.dtype.size >= compute.value.dtype.size
 
 
 class Sketch(PlanBuilder):
@@ -104,7 +99,7 @@ class Sketch(PlanBuilder):
 
     def threads_for(self, cycles: float) -> int:
         """How many threads to divide work among. Two at least, so that a later set_num_threads has an effect."""
-        return max(1, min(max(2, config.thread_count()), int(2 * cycles / _CYCLES_WORTH_THREADS)))
+        return max(1, min(max(2, self.target.threads), int(2 * cycles / _CYCLES_WORTH_THREADS)))
 
     def loops(self, axis: Axis, *sizes: int) -> list[str]:
         """Tiles an axis, and returns the names of its loops from outer to inner."""
@@ -126,11 +121,7 @@ class Sketch(PlanBuilder):
 
         Tasks are also small enough for their part of `working_set`, in bytes, to stay in cache.
         """
-        wanted = (
-            1
-            if self.threads_for(cycles) == 1
-            else min(cycles / _CYCLES_PER_TASK, 16 * self.threads_for(cycles))
-        )
+        wanted = 1 if self.threads_for(cycles) == 1 else min(cycles / _CYCLES_PER_TASK, 16 * self.threads_for(cycles))
         wanted = max(wanted, 8 * working_set / self.target.l2_bytes)
         outer: list[str] = []
         inner: dict[Axis, list[str]] = {}
@@ -185,9 +176,7 @@ def _mergeable_runs(compute: Compute) -> list[list[Axis]]:
 def _walks_as_one(compute: Compute, outer: Axis, inner: Axis) -> bool:
     nodes = visit.subexpressions(compute.value, compute.epilogue)
     # An index that is compared or converted would cost a division in each iteration.
-    computed = [
-        each for node in nodes if isinstance(node, Op) and node.dtype is not INDEX for each in node.operands
-    ]
+    computed = [each for node in nodes if isinstance(node, Op) and node.dtype is not INDEX for each in node.operands]
     if any(each.dtype is INDEX and {outer, inner} & each.reads for each in computed):
         return False
     for offset in (access.offset_of(node) for node in nodes if isinstance(node, Load)):
