@@ -28,7 +28,8 @@ def convolution(
     image = torch.from_numpy(x).permute(0, 3, 1, 2)
     weights = torch.from_numpy(w).permute(3, 2, 0, 1).contiguous(memory_format=torch.channels_last)
     peers = {"torch": lambda: F.conv2d(image, weights, None, stride, window // 2, groups=groups).permute(0, 2, 3, 1)}
-    name = f"{window}×{window}/{stride} {f'{batch}×' * (batch > 1)}{side}² {channels}→{filters}{f' in {groups} groups' * (groups > 1)}"
+    name = f"{window}×{window}/{stride} {side}² {channels}→{filters}"
+    name += f" in {groups} groups" * (groups > 1) + f", batch {batch}" * (batch > 1)
     return Contest(name, partial(module, x), peers, 2 * module(x).size * w.size // filters)
 
 

@@ -55,7 +55,8 @@ def run() -> None:
                     importing, compiling = _in_new_process(_FIRST_COMPILE.format(m=m, n=n, k=k), cache)
                     imports.append(importing)
                     samples.append(compiling)
-        figures = f"{statistics.median(cold) * 1e3:.0f} ms with an empty cache, {statistics.median(cached) * 1e3:.1f} ms cached"
+        first, second = (statistics.median(samples) * 1e3 for samples in (cold, cached))
+        figures = f"{first:.0f} ms with an empty cache, {second:.1f} ms cached"
         table.add_row(f"a process's first compile, GEMM {m}×{n}×{k}", figures)
     table.add_row("import tilery", f"{statistics.median(imports) * 1e3:.0f} ms")
 

@@ -8,8 +8,7 @@ from tilery.compute import access
 from tilery.compute.definition import Axis
 from tilery.ir import visit
 from tilery.ir.build import index
-from tilery.ir.expressions import static
-from tilery.ir.statements import Allocate, Block, Store
+from tilery.ir.statements import Allocate
 from tilery.schedule.lower import LoweredKernel
 from tilery.schedule.nest import Nest
 from tilery.schedule.printer import label, nest_text
@@ -52,7 +51,7 @@ def _kernel(lowered: LoweredKernel, target: Target) -> Iterator[str]:
         if nodes:
             yield f"{title}: " + ", ".join(f"{label(node)} ({node.operator.name})" for node in nodes)
     yield "directives:" + ("".join(f"\n  s.{each.source()}" for each in lowered.plan.directives) or " none")
-    yield from _memory(lowered.body, target)
+    yield from _memory(lowered, target)
     yield from (f"packed once: {_size(buffer.nbytes)}, laid out as {list(buffer.shape)}" for buffer in lowered.packed)
     tails = list(dict.fromkeys(_tails(lowered.nest)))
     yield f"tail kernels: {'; '.join(tails) or 'none'}"
@@ -60,16 +59,13 @@ def _kernel(lowered: LoweredKernel, target: Target) -> Iterator[str]:
     yield from _why_slow(lowered)
 
 
-def _memory(body: Block, target: Target) -> Iterator[str]:
-    buffers = [statement.buffer for statement in visit.statements(body) if isinstance(statement, Allocate)]
+def _memory(lowered: LoweredKernel, target: Target) -> Iterator[str]:
+    lanes = max((loop.width for loop in lowered.nest.all_loops() if loop.kind == "vector"), default=1)
+    buffers = [statement.buffer for statement in visit.statements(lowered.body) if isinstance(statement, Allocate)]
     accumulators = [buffer for buffer in buffers if buffer.space == "register"]
     if accumulators:
         tile = max(accumulators, key=lambda buffer: buffer.size)
-        vectors = tile.padded or any(
-            isinstance(each, Store) and each.buffer is tile and each.indices[-1:] and each.indices[-1].lanes > 1
-            for each in visit.statements(body)
-        )
-        count = -(-tile.size // min(static(tile.shape[-1]), target.lanes(tile.dtype))) if vectors else tile.size
+        count = -(-tile.size // lanes)
         spills = "; they will spill" if count >= target.vector_registers else ""
         shape = "×".join(map(str, tile.shape)) or "1"
         yield f"registers: {count} of {target.vector_registers} accumulate a {shape} tile{spills}"
@@ -113,7 +109,7 @@ def _why_slow(lowered: LoweredKernel) -> Iterator[str]:
         for place, source in enumerate(lowered.kernel.node.sources):
             reads = [lowered.kernel.resolve(load) for load in lowered.kernel.accesses(place)]
             if place not in staged and any(access.strides(read, axis) - {1} for read in reads):
-                yield f"not contiguous along the vector loop: {label(source)} is gathered or transposed; pack_at can help"
+                yield f"{label(source)} is not contiguous along the vector loop, so it is gathered or transposed"
     if not any(loop.kind == "parallel" and loop.trips > 1 for loop in loops):
         single = all(axis.extent == 1 for axis in compute.parallel_axes)
         yield "on one thread: " + (

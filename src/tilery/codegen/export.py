@@ -93,8 +93,9 @@ def _linker() -> list[str]:
     for command in [given] if given else (["cc"], ["gcc"], ["clang"]):
         if found := shutil.which(command[0]):
             return [str(Path(found).absolute()), *command[1:]]
+    problem = "CC names none that exists" if given else "none of cc, gcc and clang is on PATH"
     raise CompileError(
-        f"export needs a linker, and {'CC names none that exists' if given else 'none of cc, gcc and clang is on PATH'}. "
+        f"export needs a linker, and {problem}. "
         "Install a C toolchain, or set CC. Compiling and running in Python need none"
     )
 

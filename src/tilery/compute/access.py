@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from tilery.compute.definition import Axis
 from tilery.ir import build, linear, visit
 from tilery.ir.expressions import Expr, Load, Op
+from tilery.ir.semantics import TRANSCENDENTALS
 
 
 def offset_of(load: Load) -> Expr:
@@ -42,6 +43,12 @@ def arithmetic_cost(value: Expr) -> int:
     """Roughly the instructions that `value` takes beyond moving, converting and padding data."""
     names = [node.name for node in visit.subexpressions(value) if isinstance(node, Op) and node.reads - _indices(node)]
     return sum(_COSTS.get(name, 1) for name in names)
+
+
+def interleaving(value: Expr) -> int:
+    """How many vectors to calculate side by side. One polynomial alone would keep the core waiting on itself."""
+    names = {node.name for node in visit.subexpressions(value) if isinstance(node, Op)}
+    return 4 if names & TRANSCENDENTALS and arithmetic_cost(value) < 256 else 1
 
 
 def _indices(node: Expr) -> set[Axis]:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 from functools import cached_property
 
+from tilery.compute.access import interleaving
 from tilery.compute.definition import Compute, inlining
 from tilery.dtypes import INDEX
 from tilery.graph.node import Node
@@ -53,8 +54,9 @@ class Kernel:
     def lanes(self, target: Target) -> int:
         """As many as fill a vector with the widest values that the innermost loop handles."""
         compute = self.resolved
-        values = visit.subexpressions(compute.value if compute.reducer else compute.finished(compute.value))
-        return min((target.lanes(node.dtype) for node in values if node.dtype is not INDEX), default=1)
+        value = compute.value if compute.reducer else compute.finished(compute.value)
+        dtypes = [node.dtype for node in visit.subexpressions(value) if node.dtype is not INDEX]
+        return min(map(target.lanes, dtypes), default=1) * (1 if compute.reducer else interleaving(value))
 
     def accesses(self, operand: int) -> list[Load]:
         loads = visit.loads(self.compute.value, self.compute.epilogue)

@@ -46,7 +46,7 @@ def _call_for(call: Callable[[], object], seconds: float) -> int:
 
 
 def wait_until_idle() -> None:
-    """Waits until the other threads of this process have stopped spinning. This one stays awake, to keep its core warm."""
+    """Waits for the other threads of this process to stop spinning. This one stays busy, to keep its core warm."""
     deadline = time.perf_counter() + _IDLE_PATIENCE
     while time.perf_counter() < deadline:
         before = time.process_time() - time.thread_time()

@@ -178,7 +178,10 @@ class Lowering:
     def _in_write_buffer(self, nest: Nest, cursor: Cursor, space: Space) -> Block:
         region = loops_over(self._parallel_axes, nest, cursor.spans)
         layout = Layout.of("results", self.compute.value.dtype, space, region, cursor.spans)
-        copy = Nest(tuple(copying(region, self.lanes)))
+        steps = copying(region, self.lanes)
+        if steps and steps[-1].trips in [steps[-1].width * times for times in (2, 4)]:
+            steps[-1] = steps[-1].vectorised(steps[-1].width * access.interleaving(self.compute.epilogue))
+        copy = Nest(tuple(steps))
 
         def reload(at: Cursor) -> Block:
             return (Store(layout.buffer, layout.indices(at.spans), self._so_far(at)),)

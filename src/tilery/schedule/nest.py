@@ -139,14 +139,7 @@ def _order(root: Root, strips: list[Strip], marks: Marks) -> list[Strip]:
         draft.check_segments_come_last(root)
         if outer := [name for name in given if name not in by_name]:
             raise ScheduleError(f"{outer[0]!r} is a loop of an outer root; the loops here are {choices(by_name)}")
-        implied = [name for name in by_name if name not in root.visible]
-        if root.parent and root.parent.cut and root.parent.cut.name not in given:
-            stays_split = root.cut is root.parent.cut
-            tiled_here = any(by_name[name].axis is root.parent.cut.axis for name in given)
-            implied += [root.parent.cut.name] * (
-                not stays_split and (tiled_here or not _is_claimed_below(root, root.parent.cut))
-            )
-        placed = [by_name[name] for name in [*implied, *given]]
+        placed = [by_name[name] for name in [*_implied_loops(root, by_name, given), *given]]
         needed = strips
         if root.cut is not None:  # a loop that is placed, or split, needs the loops that it is a tile of
             needed = [
@@ -160,6 +153,16 @@ def _order(root: Root, strips: list[Strip], marks: Marks) -> list[Strip]:
     except ScheduleError as error:
         raise ScheduleError(f"interchange: {error}") from None
     return placed
+
+
+def _implied_loops(root: Root, strips: Mapping[str, Strip], given: list[str]) -> list[str]:
+    """What goes outermost when an order omits it: loops that fill gaps, and the one that the parent split."""
+    implied = [name for name in strips if name not in root.visible]
+    cut = root.parent.cut if root.parent else None
+    if cut is None or cut.name in given or cut is root.cut:
+        return implied
+    has_tile_here = any(strips[name].axis is cut.axis for name in given)
+    return [*implied, cut.name] if has_tile_here or not _is_claimed_below(root, cut) else implied
 
 
 def _is_claimed_below(root: Root, strip: Strip) -> bool:

@@ -137,7 +137,7 @@ class Scheduler(Primitives):
                 return next(iter(found))
             if found:
                 raise ScheduleError(
-                    f"several nodes are named as in {root!r}; use one of the uids {choices(node.uid for node, _ in found)}"
+                    f"{root!r} names several nodes; use one of the uids {choices(node.uid for node, _ in found)}"
                 )
         ends = [
             (node, path)
@@ -263,7 +263,7 @@ def _node_of(entry: Any, graph: Graph) -> Node:
     node = nodes[config.whole_number(entry["node"], "a plan's node", 0, len(nodes) - 1, ScheduleError)]
     if node.operator.name != entry["operator"]:
         raise ScheduleError(
-            f"the plan for node {entry['node']} is for {brief(entry['operator'])}, but that node is {node.operator.name!r}"
+            f"plan {entry['node']} is for {brief(entry['operator'])}, but that node is {node.operator.name!r}"
         )
     return node
 
@@ -275,6 +275,7 @@ def _replay(scheduler: Scheduler, node: Node, directive: Any) -> None:
     primitive = getattr(scheduler, name)
     parameters = inspect.signature(primitive).parameters
     required = [key for key, parameter in parameters.items() if parameter.default is parameter.empty]
-    arguments = dict(fields(directive, name, ["name", *required], list(parameters), error=ScheduleError))
+    optional = [key for key in parameters if key not in required]
+    arguments = dict(fields(directive, name, ["name", *required], optional, error=ScheduleError))
     del arguments["name"]
     primitive(**arguments | {"root": node.uid + str(arguments.get("root", DEFAULT_ROOT)).removeprefix(DEFAULT_ROOT)})

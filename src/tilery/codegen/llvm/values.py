@@ -10,7 +10,7 @@ from tilery.ir import build, linear, visit
 from tilery.ir.expressions import TRUE, Buffer, Const, Expr, Lanes, Load, Op, Shuffle, Sum, Var
 from tilery.ir.statements import Store
 
-ZEROS = "@zeros = internal constant [512 x i8] zeroinitializer, align 64"
+ZEROS = "@zeros = internal constant [2048 x i8] zeroinitializer, align 64"
 """What a load reads in place of its address when a scalar mask is false: that needs no branch."""
 
 

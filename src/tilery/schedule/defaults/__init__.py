@@ -12,10 +12,9 @@ from tilery.target import Target
 
 def default_plan(kernel: Kernel, target: Target, constants: Collection[Buffer]) -> Plan:
     sketch = Sketch(kernel, target, constants)
-    if not sketch.parallel and not sketch.reductions:
-        pass
-    elif not sketch.reductions:
-        elementwise.schedule(sketch)
+    if not sketch.reductions:
+        if sketch.parallel:
+            elementwise.schedule(sketch)
     elif (axis := reduction.dot_axis(sketch)) is not None:
         reduction.schedule_dots(sketch, axis)
     elif (shape := contraction.recognise(sketch)) is not None:

@@ -88,7 +88,8 @@ class _Contraction:
         usable = all(each.is_plain(sketch.compute) and each.strides(shape.columns) == {1} for each in shape.vectors)
         if self._vector_bytes <= sketch.target.l1_bytes // 2:
             return _Feed.IN_PLACE if usable else _Feed.PANEL
-        if usable and len(shape.rows) < 2 and self._rows <= sketch.target.vector_registers // 2 and not shape.group:
+        tallest = max(8, sketch.target.vector_registers // 2 - 2)
+        if usable and len(shape.rows) < 2 and self._rows <= tallest and not shape.group:
             return _Feed.STREAMED
         return _Feed.SLIVER if self._rows <= _FEW_ROWS else _Feed.PANEL
 
@@ -122,7 +123,7 @@ class _Contraction:
         # Half of L1 holds a tile's rows while the panel streams past them. A convolution's taps overlap.
         terms, panel_bytes = target.l1_bytes // (16 * element) * min(taps, 3), target.l2_bytes * 5 // 8
         if self._feed is _Feed.STREAMED:
-            terms = 32 if self._rows > 2 else 8  # rows in memory for the hardware prefetcher to follow
+            terms = 24 if self._rows > 2 else 8  # rows in memory for the hardware prefetcher to follow
         elif self._feed is _Feed.SLIVER:
             terms = target.l1_bytes * 5 // 8 // (self._width * element)
         elif self._feed is _Feed.PANEL and self._rows <= _SOME_ROWS:
@@ -163,7 +164,7 @@ class _Contraction:
             panel_cost=4 if feed in (_Feed.WEIGHTS, _Feed.IN_PLACE) else 16,
             threads=min(sketch.threads_for(cycles), sketch.target.threads),
         )
-        step = 8 if feed is _Feed.SLIVER else 32
+        step = 32 if feed is not _Feed.SLIVER else 8 if self._rows > 24 else 4
         fetches_ahead = (feed is _Feed.SLIVER or self._streams_weights) and self._depth >= 2 * step
         block, *within = sketch.loops(self._deep, self._depth, *[step] * fetches_ahead)
         panel, sliver, vector = sketch.loops(shape.columns, division.columns, self._width)
@@ -185,14 +186,17 @@ class _Contraction:
         elif access.arithmetic_cost(sketch.resolved.epilogue) > 8:
             sketch.buffer_at(middle[-1])  # so that the epilogue is one loop, not a copy for each register
         last = sketch.reductions[-1]
-        sketch.unroll(unrolled | {terms[-1]: size(last) if size(last) <= 4 else 2})
+        # Without FMA, overlapping two steps leaves too few registers for their products.
+        sketch.unroll(unrolled | {terms[-1]: size(last) if size(last) <= 4 else 1 + sketch.target.has_fma})
         sketch.vectorize([vector])
         for operand in shape.vectors:
             if fetches_ahead:
                 sketch.prefetch_at(within[0], operand.position, 1, sliver if feed is _Feed.SLIVER else block, 2)
             if feed is _Feed.STREAMED and self._rows > 4:
                 ahead = ceil_div(3 * CACHE_LINE, self._width * sketch.element_bytes)
-                sketch.prefetch_at(terms[-1], operand.position, ahead, sliver)
+                # A ragged row's slivers straddle cache lines, so whole rows are fetched instead, a block ahead.
+                ragged = size(shape.columns) * sketch.element_bytes % 16 and self._vector_bytes > sketch.target.l2_bytes
+                sketch.prefetch_at(terms[-1], operand.position, *((1, block, 2) if ragged else (ahead, sliver, 1)))
             elif (
                 feed in (_Feed.PANEL, _Feed.WEIGHTS)
                 and last is self._deep
@@ -218,5 +222,5 @@ class _Contraction:
             return True
         if operand.slides or self._feed is _Feed.IN_PLACE:
             return False
-        crowded = self._feed is _Feed.STREAMED and self._height > min(12, max(8, self._rows_in_l1()))
+        crowded = self._feed is _Feed.STREAMED and self._height > max(8, self._rows_in_l1())
         return crowded or bool(operand.strides(self._deep) - {1})

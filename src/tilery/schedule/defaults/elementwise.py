@@ -15,7 +15,7 @@ def schedule(sketch: Sketch) -> None:
     cycles = count(sketch.parallel) / min(lanes, size(last)) * (4 + cost / 2)
     across = _transposed_axis(sketch, last)
     if across is None:
-        tiles = {last: [lanes * (4 if cost < 32 else 2 if cost < 128 else 1)]}
+        tiles = {last: [lanes * (4 if cost < 16 else 1)]}
     else:
         side = min(lanes, 16)
         tiles = {across: [_TRANSPOSED_BLOCK, side], last: [_TRANSPOSED_BLOCK, side]}
