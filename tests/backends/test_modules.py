@@ -8,6 +8,7 @@ from support.harness import graph_of, integers, matmul_backend, normal, python
 
 import tilery
 import tilery.op as O
+from tilery.dtypes import BFLOAT16
 
 
 def test_the_objects_know_where_they_came_from():
@@ -79,6 +80,21 @@ def test_validation_names_the_first_bad_index(wrong, index):
     seconds, code, message = module.get_evaluator(validate=True).evaluate()
     assert (seconds, code) == ([], 1)
     assert re.search(f"output 0 differs from the interpreter at index {index}", message)
+
+
+@pytest.mark.parametrize(("scale", "dtype"), [(10, "int8"), (1000, "int32")])
+def test_validation_accepts_a_quantised_result_on_either_side_of_a_step(scale, dtype):
+    a = normal((300, 300))
+    executor = tilery.compile(graph_of(lambda a, b: O.cast(a @ b * scale, dtype), a, a)).get_executor(validate=True)
+    assert (executor.execute(), executor.message) == (0, "")
+
+
+def test_validation_of_narrow_floats_sees_a_dropped_tail():
+    a, b = normal((8, 4096), BFLOAT16.numpy), normal((4096, 8), BFLOAT16.numpy)
+    module = tilery.compile(graph_of(O.matmul, a, b))
+    short = graph_of(lambda a, b: O.unpad(a, {1: (0, 16)}) @ O.unpad(b, {0: (0, 16)}), a, b)
+    module._executable = tilery.compile(short).executable
+    assert module.get_executor(validate=True).execute() == 1
 
 
 @pytest.mark.parametrize("dtype", ["float32", "int32"])

@@ -67,6 +67,7 @@ def test_export(tilery, tmp_path):
     if not shutil.which("cc"):
         skip_outside_ci("export needs a C toolchain, and cc is not on PATH")
     assert tilery("export linear:4x5x6 -o out/layer") == (0, "wrote out/layer.so and out/layer.h\n")
+    assert tilery("export linear:4x5x6 -o new/")[1].startswith("wrote new/linear.so")
     assert "void linear(" in (tmp_path / "out" / "layer.h").read_text()
 
 
@@ -86,6 +87,8 @@ def test_names_from_a_file_cannot_drive_the_terminal(tilery):
         ("run matmul:5x4x-3", "takes the sizes MxNxK"),
         ("run matmul:5x4x3:float7", "unknown option 'float7'"),
         ("run matmul:9999999x9999999x9999999", "cannot allocate"),
+        ("run matmul:5x4x3 -o y.npy -o y.npy", "has 1 outputs"),
+        ("run matmul:5x4x3:int8:float64", "one dtype last"),
         ("run matmul:5x4x3 a.npy", "takes 2 inputs, got 1"),
         ("run matmul:5x4x3 b.npy a.npy", r"must have shape (5, 3), got (3, 4)"),
         ("run matmul:5x4x3:int8 a.npy b.npy", "must have dtype int8, got float32"),

@@ -2,10 +2,12 @@
 
 import os
 
+import numpy as np
 import pytest
-from support.harness import check_module, finished, integers, matmul_backend, python
+from support.harness import check, check_module, finished, integers, matmul_backend, python
 
 import tilery
+import tilery.op as O
 from tilery.codegen import cache
 from tilery.codegen.llvm import machine
 from tilery.runtime.native import support
@@ -55,6 +57,17 @@ def test_a_damaged_entry_is_rebuilt(damage, folder, builds):
     compile_and_check()
     compile_and_check()
     assert len(builds) == 2
+
+
+def test_graphs_that_differ_in_little_do_not_share_an_entry(folder):
+    x, y = integers((20, 20)), integers((20, 20), seed=1)
+    check(lambda a, b: a - b, [x, y], x - y)
+    check(lambda a, b: b - a, [x, y], y - x)
+    check(lambda a: a - O.constant(y), [x], x - y)
+    for weights in (x, y):
+        check(lambda a, w=weights: a @ w, [x], x @ weights)
+    for threshold in (0, 1):
+        check(lambda a, t=threshold: O.relu(a, t), [x], np.maximum(x, threshold))
 
 
 def test_a_cache_written_on_another_cpu_is_not_used(folder, builds):

@@ -83,7 +83,7 @@ def test_a_name_that_is_not_a_c_identifier(name):
         tilery.compile(graph_of(O.relu, X, name=name))
 
 
-@pytest.mark.parametrize("name", ["free", "main", "tilery_run"])
+@pytest.mark.parametrize("name", ["free", "exp", "main", "tilery_run"])
 def test_a_name_that_c_has_taken_runs_but_is_not_exported(name, linker, tmp_path):
     module = tilery.compile(graph_of(O.relu, X, name=name))
     np.testing.assert_array_equal(module(X), np.maximum(X, 0))

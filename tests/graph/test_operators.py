@@ -203,6 +203,11 @@ def test_unary_functions(name, dtype, tolerance):
     check(getattr(O, name), [x], expected, tolerance)
 
 
+def test_powers():
+    x = np.abs(integers((20,)))
+    check(lambda x: (x**2, x**5, x**0.5), [x], (x**2, x**5, np.sqrt(x)))
+
+
 def test_casts_between_all_dtypes():
     targets = [*DTYPES, "bool"]
     for source in targets:

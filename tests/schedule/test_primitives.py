@@ -243,6 +243,13 @@ def test_an_unroll_that_would_explode_is_refused():
         s.schedule()
 
 
+def test_copies_of_whole_loops_count_towards_that_limit():
+    s = matmul_backend(64, 33, 9).get_scheduler()
+    s.unroll({"i": 64, "j": 33})
+    with pytest.raises(tilery.ScheduleError, match="exceeds the limit"):
+        s.schedule()
+
+
 SPEC = {
     "J": {"parallelize": True, "buffer": "default"},
     "K": {"pack": (1, None, False)},
@@ -251,7 +258,8 @@ SPEC = {
 }
 YAML = """
 J: parallelize buffer
-K: pack=(1, None, False)
+K:
+  pack: (1, None, False)
 I[0:12]:
   I:
   K#8: {unroll: 2}

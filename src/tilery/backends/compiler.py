@@ -1,8 +1,10 @@
 """The Compiler: from a schedule to a module."""
 
+from __future__ import annotations
+
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING
 
 from tilery.backends.build import Build
 from tilery.backends.generator import Generator
@@ -12,8 +14,11 @@ from tilery.errors import ArgumentError, ScheduleError, brief
 from tilery.graph.graph import Graph
 from tilery.ir.printer import program_text
 from tilery.schedule.plan import Plan
-from tilery.schedule.scheduler import HasGraph, Schedule
+from tilery.schedule.scheduler import Schedule
 from tilery.target import Target
+
+if TYPE_CHECKING:
+    from tilery.backends.backend import Backend
 
 
 @dataclass(frozen=True)
@@ -29,11 +34,11 @@ class Options:
 class Compiler:
     """Made by `Backend.get_compiler`."""
 
-    def __init__(self, backend: HasGraph, generator: Generator, target: Target, options: Options) -> None:
+    def __init__(self, backend: Backend, generator: Generator, target: Target, options: Options) -> None:
         self._backend, self._generator, self._target, self._options = backend, generator, target, options
 
     @property
-    def backend(self) -> Any:
+    def backend(self) -> Backend:
         return self._backend
 
     def compile(self, schedule: Schedule | None = None) -> Module:

@@ -76,6 +76,8 @@ class Module(ABC):
     def export(self, stem: str | os.PathLike[str] | None = None) -> None:
         """Writes `file_name` and a C header beside it, or both at another path, given without a suffix."""
         path = self._file.stem if stem is None else os.fspath(stem)
+        if not Path(path).name or path.endswith("/"):
+            raise ArgumentError(f"export: expected a file's path without its suffix, got {path!r}")
         bundle = self.specialised().bundle()
         export(bundle, Path(path + self._file.suffix), Path(f"{path}.h"), executable=self._file.executable)
 

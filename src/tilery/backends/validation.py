@@ -1,12 +1,13 @@
 """Compares compiled results with the interpreter's.
 
-The tolerance is measured, not guessed: the graph is interpreted a second time with every node's result
+The tolerance is measured, not guessed: the graph is interpreted again with every node's result
 moved by as much as rounding may move it, which for a sum grows with the size of its terms.
 """
 
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -20,7 +21,8 @@ from tilery.graph.types import Tensor, buffer_for
 from tilery.ir.expressions import static
 from tilery.runtime.arguments import Parameter
 
-_MARGIN = 4
+_MATH_ERROR = 3
+"""Units in the last place that a vector math function may be off by."""
 
 
 @dataclass(frozen=True)
@@ -49,36 +51,36 @@ def random_inputs(parameters: Sequence[Parameter], seed: int = 0) -> list[Array]
 
 
 def expected_outputs(graph: Graph, inputs: Sequence[Any]) -> list[Reference]:
-    random = np.random.default_rng(0)
+    # The same disturbances in both directions, so that a nearby threshold is crossed from either side.
+    runs = [graph.interpret(inputs, partial(_disturbed, sign, np.random.default_rng(0))) for sign in (1, -1)]
     references = []
-    disturbed = graph.interpret(inputs, lambda node, tensors: [_disturbed(node, tensors, random)])
-    for exact, moved in zip(graph.forward(inputs), disturbed, strict=True):
+    for exact, *moved in zip(graph.forward(inputs), *runs, strict=True):
         with np.errstate(all="ignore"):
-            values = exact.numpy().astype(np.float64)
-            spread = np.nan_to_num(np.abs(moved.numpy().astype(np.float64) - values), nan=0, posinf=0)
+            gaps = [np.abs(each.numpy().astype(np.float64) - exact.numpy().astype(np.float64)) for each in moved]
+            spread = np.nan_to_num(np.fmax(*gaps), nan=0, posinf=0)
         # One element's disturbances may cancel by chance, so it also gets the typical one.
         typical = np.quantile(spread, 0.9) if spread.size else 0
-        references.append(Reference(np.array(exact.numpy()), _MARGIN * (spread + typical)))
+        references.append(Reference(np.array(exact.numpy()), 2 * spread + typical))
     return references
 
 
-def _disturbed(node: Node, tensors: list[Tensor], random: np.random.Generator) -> Tensor:
+def _disturbed(sign: int, random: np.random.Generator, node: Node, tensors: list[Tensor]) -> list[Tensor]:
     (result,) = node.forward(tensors)
     dtype = as_dtype(result.type.dtype)
     if node.operator is SOURCE or not dtype.is_float:
-        return result
+        return [result]
     buffers = [buffer_for("input", tensor.type) for tensor in tensors]
     compute = node.operator.define(buffers)
     with np.errstate(all="ignore"):
         values = result.numpy().astype(np.float64)
-        error = 2 * dtype.epsilon * np.abs(values)
+        error = (dtype.epsilon + _MATH_ERROR * dtype.arithmetic.epsilon) * np.abs(values)
         if compute.reducer is Reducer.SUM:
             arrays = {buffer: tensor.numpy() for buffer, tensor in zip(buffers, tensors, strict=True)}
             terms = np.abs(evaluate(compute, arrays, magnitudes=True).astype(np.float64))
             count = static(volume(compute.reduction_axes))
             error += dtype.arithmetic.epsilon * (terms + math.sqrt(count) * np.abs(values))
         error = np.nan_to_num(error, nan=0, posinf=0) * random.choice([-1, 1], values.shape)
-        return Tensor(np.asarray(values + error).astype(dtype.numpy))
+        return [Tensor(np.asarray(values + sign * error).astype(dtype.numpy))]
 
 
 def first_mismatch(expected: Sequence[Reference], outputs: Sequence[Array]) -> str | None:
@@ -89,7 +91,7 @@ def first_mismatch(expected: Sequence[Reference], outputs: Sequence[Array]) -> s
                 got, wanted = actual.astype(np.float64), reference.values.astype(np.float64)
                 good = good | (np.abs(got - wanted) <= reference.tolerance) | (np.isnan(got) & np.isnan(wanted))
             else:  # an integer made from floats may fall on either side of a rounding
-                good = good | (np.abs(actual.astype(np.float64) - reference.values) < reference.tolerance / 2)
+                good = good | (np.abs(actual.astype(np.float64) - reference.values) < reference.tolerance)
         if not good.all():
             index = tuple(int(place) for place in np.unravel_index(np.argmin(good), good.shape))
             return (

@@ -61,7 +61,7 @@ def run(
 ) -> None:
     """Run on arrays, and print or save the outputs."""
     graph = workload(target).graph
-    if out and len({path.resolve() for path in out}) != len(graph.outputs):
+    if out and not len(out) == len({path.resolve() for path in out}) == len(graph.outputs):
         raise ArgumentError(f"{graph.name} has {len(graph.outputs)} outputs; give -o with another file for each")
     if inputs and len(inputs) != len(graph.inputs):
         names = ", ".join(f"{node.name!r} ({node.type})" for node in graph.inputs_nodes)
@@ -122,7 +122,7 @@ def explain(
 @app.command()
 def export(
     target: Target,
-    out: Annotated[Path | None, typer.Option("--out", "-o", help="A folder, or a path without suffix.")] = None,
+    out: Annotated[str | None, typer.Option("--out", "-o", help="A folder, or a path without suffix.")] = None,
     executable: Annotated[bool, typer.Option("--executable", help="Write a program instead of a library.")] = False,
     cpu: Cpu = "native",
     schedule: ScheduleFile = None,
@@ -130,7 +130,9 @@ def export(
 ) -> None:
     """Write a shared library and a C header that need neither Python nor Tilery."""
     graph = workload(target).graph
-    stem = Path(graph.name) if out is None else out / graph.name if out.is_dir() else out
+    stem = Path(out or "")
+    if stem.is_dir() or (out or "").endswith("/"):
+        stem /= graph.name
     if stem.suffix in (".so", ".exe"):
         stem = stem.with_suffix("")
     module = _compile(graph, schedule, threads, cpu, stem, executable)

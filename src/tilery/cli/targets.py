@@ -109,13 +109,15 @@ def _from_shorthand(name: str, text: str) -> Workload:
     dtype, options = "float32", dict(form.options)
     for extra in extras:
         key, _, value = extra.partition("=")
-        if extra in DTYPES:
+        if extra in DTYPES and extra is extras[-1]:
             dtype = extra
         elif key in options and re.fullmatch(r"[0-9]{1,9}", value):
             options[key] = int(value)
         else:
             legal = [*(f"{option}=N" for option in options), *DTYPES]
-            raise ArgumentError(f"{name}: unknown option {brief(extra)}; the options are {choices(legal)}")
+            raise ArgumentError(
+                f"{name}: unknown option {brief(extra)}; use {choices(legal)}, one dtype last"
+            )
     with O.graph(name) as builder:
         numpy = form.build(dtype, *map(int, numbers), **options)
     return Workload(builder.graph, numpy)

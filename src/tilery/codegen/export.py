@@ -102,11 +102,8 @@ def _linker() -> list[str]:
 
 def _check_name_is_free(name: str) -> None:
     """A library that defined one of the C library's symbols would replace it for the whole process."""
-    if (
-        name == "main"
-        or name.startswith(("tilery_", "__"))
-        or hasattr(ctypes.CDLL(ctypes.util.find_library("c")), name)
-    ):
+    libraries = [ctypes.CDLL(ctypes.util.find_library(library)) for library in ("c", "m")]
+    if name == "main" or name.startswith(("tilery_", "__")) or any(hasattr(each, name) for each in libraries):
         raise CompileError(f"export: the name {name!r} is taken by C or by Tilery; give the graph another")
 
 

@@ -1,7 +1,5 @@
 """How a computation walks through memory."""
 
-from collections.abc import Sequence
-
 from tilery.compute.definition import Axis
 from tilery.ir import build, linear, visit
 from tilery.ir.expressions import Expr, Load, Op
@@ -32,11 +30,6 @@ def is_affine(index: Expr) -> bool:
 def same_offset(first: Expr, second: Expr) -> bool:
     gap = first - second
     return gap.low == gap.high == 0
-
-
-def moving_axes(value: Expr, axes: Sequence[Axis]) -> list[Axis]:
-    """Those of `axes` that `value` changes with."""
-    return [axis for axis in axes if axis in value.reads and axis.extent != 1]
 
 
 def arithmetic_cost(value: Expr) -> int:

@@ -81,7 +81,10 @@ class _Fusion:
             request = self._requests.get(node)
             if not readers and node not in self._outputs:
                 if request and not request.yields:
-                    raise ScheduleError(f"{node.name!r} is fused into its consumer, so it cannot have a schedule too")
+                    raise ScheduleError(
+                        f"{node.name!r} has directives, but its consumer fuses it as a producer and "
+                        "then gives it no loops of its own; drop either those directives or that fusion"
+                    )
                 continue
             kernel = self._with_requested_producers(alone, request) if request else alone
             if request and not request.consumer:

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from tilery.config import whole_number
 from tilery.errors import GraphError, brief
 from tilery.ir.expressions import Number
 
@@ -85,6 +86,15 @@ class Arithmetic(ABC):
 
     def __ge__(self, other: Any) -> Any:
         return self.apply("greater_equal", self, other)
+
+    def __pow__(self, exponent: Any) -> Any:
+        if as_number(exponent) == 0.5:
+            return self.apply("sqrt", self)
+        count = whole_number(exponent, "an exponent other than 0.5", 1, 64, GraphError)
+        if count == 1:
+            return self
+        half = self ** (count // 2)
+        return half * half * self if count % 2 else half * half
 
     def __neg__(self) -> Any:
         return self.apply("neg", self)

@@ -14,7 +14,7 @@ from tilery.compute.definition import Axis, Compute, Reducer
 from tilery.ir import build, visit
 from tilery.ir.expressions import FALSE, TRUE, Buffer, Expr, Lanes, Space, static
 from tilery.ir.statements import Allocate, Block, Store, branch
-from tilery.schedule.cursor import Budget, Cursor
+from tilery.schedule.cursor import LOOP_OPERATIONS, Budget, Cursor
 from tilery.schedule.layout import Layout, loops_over, space_of
 from tilery.schedule.loops import repeat, walk
 from tilery.schedule.nest import Loop, Nest
@@ -54,7 +54,7 @@ class Lowering:
     def _inside(self, loop: Loop | None, rest: Nest, cursor: Cursor, update: Body | None) -> Block:
         if loop is None:
             return self.nest(rest, cursor, update)
-        self.budget.spend(1, cursor)
+        self.budget.spend(0 if loop.is_fixed else LOOP_OPERATIONS, cursor)
         buffers = [action for action in loop.actions if action.name == "buffer_at"]
         if buffers:
             return self.around(

@@ -14,6 +14,8 @@ from tilery.schedule.tails import Spans
 
 MAX_OPERATIONS = 100_000
 """For one kernel, after unrolling: at about this size it takes several seconds to compile."""
+LOOP_OPERATIONS = 50
+"""What a loop that stays a loop counts for, by the time that LLVM spends on it."""
 
 
 @dataclass(frozen=True)

@@ -32,6 +32,8 @@ def descript_scheduler(
 
     "I" is a dimension's outer loop, "I#4" a tile, and "I[0:12]" a segment whose value is a nested spec.
     """
+    if not isinstance(scheduler, Scheduler):
+        raise ScheduleError(f"descript_scheduler: expected a back end's scheduler, got {brief(scheduler)}")
     with scheduler.all_or_nothing():
         scheduler.set_dims(abstract_dims, node_name)
         extents = scheduler.dims(node_name)
@@ -118,9 +120,7 @@ def _with_segment(split: _Split, entry: re.Match[str], body: Any) -> _Split:
 def _annotate(scheduler: Scheduler, root: str, loop: str, annotations: Any) -> None:
     if isinstance(annotations, str):  # the short form: "unroll=4 vectorize"
         words = [word.partition("=") for word in re.sub(r",\s+", ",", annotations).split()]
-        annotations = {
-            key: read_yaml(text.replace("(", "[").replace(")", "]"), ScheduleError) for key, _, text in words
-        }
+        annotations = {key: _literal(text) for key, _, text in words}
     given = dict(annotations) if isinstance(annotations, Mapping) else {} if annotations is None else annotations
     for key, value in fields(given, f"the value of {loop!r}", [], _ANNOTATIONS, error=ScheduleError).items():
         if value is False:
@@ -143,7 +143,13 @@ def _annotate(scheduler: Scheduler, root: str, loop: str, annotations: Any) -> N
             (scheduler.fuse_consumer_at if key == "fuse_consumer" else scheduler.vectorize_reduction)(loop, root)
 
 
+def _literal(text: str) -> Any:
+    """A value written as in Python or YAML, such as (1, None, False)."""
+    return read_yaml(text.replace("(", "[").replace(")", "]"), ScheduleError)
+
+
 def _pack_arguments(loop: str, value: Any) -> tuple[Any, ...]:
+    value = _literal(value) if isinstance(value, str) else value
     given = tuple(value) if isinstance(value, tuple | list) else (value,)
     if not 1 <= len(given) <= 3:
         raise ScheduleError(f"pack on {loop!r} is (input, mtype, pad), got {brief(value)}")

@@ -98,7 +98,7 @@ class Draft:
             case "split":
                 self._split(root, self._strip(root, directive["dim"]), directive["segments"])
             case "interchange":
-                self._interchange(root, directive["permutation"])
+                self._interchange(root, directive["order"])
             case "inline_producer":
                 if own_compute(self._producer(directive["input_idx"])).reducer is not None:
                     raise ScheduleError("the producer is a reduction; use fuse_producer_at")

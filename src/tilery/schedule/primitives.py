@@ -39,9 +39,9 @@ class Primitives(ABC):
         """Cuts a loop at these starts into segments, each with a body that is scheduled under its own root."""
         self._give("split", root, dim=_name(dim, "split"), segments=_numbers(segments, "split", "start", 0))
 
-    def interchange(self, permutation: Sequence[str], root: str = DEFAULT_ROOT) -> None:
+    def interchange(self, order: Sequence[str], root: str = DEFAULT_ROOT) -> None:
         """Orders all the loops of a root, outer to inner."""
-        self._give("interchange", root, permutation=_names(permutation, "interchange"))
+        self._give("interchange", root, order=_names(order, "interchange"))
 
     def vectorize(self, axes: Sequence[str], root: str = DEFAULT_ROOT) -> None:
         """Turns the innermost parallel loops into vectors of the target's width."""

@@ -7,7 +7,7 @@ import json
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from types import MappingProxyType
-from typing import Any, Protocol
+from typing import Any, Protocol, runtime_checkable
 
 from tilery import config
 from tilery.documents import fields, listed
@@ -16,7 +16,7 @@ from tilery.graph.graph import Graph
 from tilery.graph.node import Node
 from tilery.graph.types import Dimension, dimension_of
 from tilery.schedule.draft import Draft, own_compute
-from tilery.schedule.nest import resolve
+from tilery.schedule.nest import Nest, resolve
 from tilery.schedule.plan import DEFAULT_ROOT, Directive, Plan
 from tilery.schedule.primitives import PRIMITIVES, Primitives
 from tilery.schedule.printer import nest_text
@@ -26,6 +26,7 @@ from tilery.target import target_for
 FORMAT_VERSION = 1
 
 
+@runtime_checkable
 class HasGraph(Protocol):
     """What a scheduler needs of its back end."""
 
@@ -179,16 +180,18 @@ class Schedule:
         if self.graph.is_static and self.plans:
             lower_graph(self.graph, self.plans, target_for())
         else:
-            str(self)
+            self._nests()
 
-    def __str__(self) -> str:
+    def _nests(self) -> list[tuple[Node, Nest]]:
         nests = []
         for node, plan in self._planned():
             if node.inputs_types is not None:
                 compute = own_compute(node)
-                nest = resolve(Draft(node, compute, plan).root, target_for().lanes(compute.value.dtype))
-                nests.append(nest_text(node, nest))
-        return "\n".join(nests) or "default schedules"
+                nests.append((node, resolve(Draft(node, compute, plan).root, target_for().lanes(compute.value.dtype))))
+        return nests
+
+    def __str__(self) -> str:
+        return "\n".join(nest_text(node, nest) for node, nest in self._nests()) or "default schedules"
 
     def _planned(self) -> list[tuple[Node, Plan]]:
         return [(node, self.plans[uid]) for uid, node in self.graph.nodes.items() if uid in self.plans]
@@ -230,6 +233,8 @@ class Schedule:
     @staticmethod
     def from_json(text: str | bytes, backend: HasGraph) -> Schedule:
         """The schedule that `to_json` saved, for the same graph or one with the same operators in the same order."""
+        if not isinstance(backend, HasGraph):
+            raise ScheduleError(f"from_json: expected a Backend, such as Backend(graph); got {brief(backend)}")
         try:
             document = json.loads(text.removeprefix("\ufeff") if isinstance(text, str) else text)
         except (ValueError, TypeError, RecursionError) as problem:
