@@ -52,6 +52,17 @@ def test_the_stated_error_bound_holds(name, dtype, cpu):
 
 
 @pytest.mark.parametrize("cpu", RUNNABLE_CPUS)
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_gelu_is_accurate_on_the_scale_of_its_argument(dtype, cpu):
+    x = samples(dtype)
+    x = x[np.abs(x) < np.finfo(dtype).max]
+    with np.errstate(all="ignore"):
+        exact = x * scipy.special.ndtr(x.astype(np.float64))
+        assert (np.abs(compiled(O.gelu, x, cpu) - exact) / np.spacing(np.abs(x))).max() <= 3
+    check(O.gelu, [np.array([np.inf, -np.inf, np.nan, -1e30], dtype)], np.array([np.inf, 0, np.nan, 0], dtype), cpu=cpu)
+
+
+@pytest.mark.parametrize("cpu", RUNNABLE_CPUS)
 @pytest.mark.parametrize("narrow", NARROW)
 def test_every_narrow_float_widens_exactly_and_every_tie_rounds_to_even(narrow, cpu):
     every = np.arange(1 << 16, dtype=np.uint16).view(narrow)

@@ -115,9 +115,7 @@ def _from_shorthand(name: str, text: str) -> Workload:
             options[key] = int(value)
         else:
             legal = [*(f"{option}=N" for option in options), *DTYPES]
-            raise ArgumentError(
-                f"{name}: unknown option {brief(extra)}; use {choices(legal)}, one dtype last"
-            )
+            raise ArgumentError(f"{name}: unknown option {brief(extra)}; use {choices(legal)}, one dtype last")
     with O.graph(name) as builder:
         numpy = form.build(dtype, *map(int, numbers), **options)
     return Workload(builder.graph, numpy)

@@ -48,4 +48,4 @@ def _indices(node: Expr) -> set[Axis]:
     return {source for source in node.reads if isinstance(source, Axis)}
 
 
-_COSTS = {"cast": 0, "select": 0, "exp": 20, "log": 25, "tanh": 25, "erf": 30, "div": 4, "sqrt": 4}
+_COSTS = {"cast": 0, "select": 0, "exp": 20, "log": 25, "tanh": 25, "erf": 30, "gelu": 22, "div": 4, "sqrt": 4}

@@ -9,11 +9,16 @@ import numpy as np
 from tilery.dtypes import FLOAT32, FLOAT64, Array, DType
 
 COMPARISONS = frozenset({"lt", "le", "eq", "ne"})
-TRANSCENDENTALS = frozenset({"exp", "log", "tanh", "erf"})
+TRANSCENDENTALS = frozenset({"exp", "log", "tanh", "erf", "gelu"})
 
 
 def _erf(x: Array) -> Array:
     return np.fromiter(map(math.erf, x.ravel().tolist()), np.float64, x.size).reshape(x.shape)
+
+
+def _gelu(x: Array) -> Array:
+    wide = x.astype(np.float64)
+    return np.where(wide == -np.inf, 0, wide * 0.5 * (1 + _erf(wide * math.sqrt(0.5))))
 
 
 PRIMITIVES: dict[str, Callable[..., Any]] = {
@@ -43,6 +48,7 @@ PRIMITIVES: dict[str, Callable[..., Any]] = {
     "log": np.log,
     "tanh": np.tanh,
     "erf": _erf,
+    "gelu": _gelu,
 }
 
 

@@ -4,6 +4,7 @@ Before:  exp(x)
 After:   polynomial(x - n*ln 2) * 2**n,  with n the integer nearest to x / ln 2
 
 Errors, in units in the last place for float32 and float64 alike: exp and log 1.5, erf 2.5, tanh 3.
+gelu is within 3 units in the last place of its argument.
 """
 
 import math
@@ -78,6 +79,12 @@ _PRECISIONS = {
         ),
     ),
 }
+
+_LOG2_NORMAL_TAIL = (-1.0, -1.1511145, -0.459106762, -0.052849567,
+                     0.00761539242, -0.000573609361, -6.22575164e-06, 2.93385153e-06)
+"""log2 of the standard normal distribution's mass beyond t, as a minimax fit in t from 0 to 6."""
+_EXP2 = (1.0, 0.693146978, 0.24022242, 0.0555073376, 0.00967151798, 0.00132647423)
+"""2**f as a minimax fit from -0.5 to 0.5."""
 # fmt: on
 
 
@@ -144,6 +151,21 @@ def _erf(x: Expr) -> Expr:
     return _with_sign_of(select(magnitude >= 1, far, near), x)
 
 
+def _gelu(x: Expr) -> Expr:
+    """max(x, 0) - |x| * tail(|x|). For float32 the tail is one exponential, at half the cost of erf."""
+    magnitude = op("abs", x)
+    if x.dtype is FLOAT32:
+        end, shifter = 6.0, const(1.5 * 2.0**23, FLOAT32)
+        power = _polynomial(_at_most(magnitude, end), _LOG2_NORMAL_TAIL)
+        shifted = power + shifter
+        fraction = _polynomial(power - (shifted - shifter), _EXP2)
+        tail = bitcast(bitcast(fraction, INT32) + (bitcast(shifted, INT32) << 23), FLOAT32)
+    else:
+        end, tail = 9.0, (1 - _erf(magnitude * math.sqrt(0.5))) * 0.5
+    positive = _extreme(x, const(0, x.dtype), largest=True)
+    return select(magnitude < end, op("fma", -magnitude, tail, positive), positive)
+
+
 def _log(x: Expr) -> Expr:
     precision, fraction_bits = _PRECISIONS[x.dtype], x.dtype.fraction_bits
     subnormal = x < 2.0 ** (1 - precision.bias)
@@ -166,6 +188,7 @@ _EXPANSIONS: dict[str, Callable[..., Expr]] = {
     "log": _log,
     "tanh": _tanh,
     "erf": _erf,
+    "gelu": _gelu,
     "min": lambda left, right: _extreme(left, right, largest=False),
     "max": lambda left, right: _extreme(left, right, largest=True),
 }

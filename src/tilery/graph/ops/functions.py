@@ -10,6 +10,7 @@ from tilery.errors import GraphError, brief
 from tilery.ir import build
 from tilery.ir.build import cast, op
 from tilery.ir.expressions import Expr, Number, Operand
+from tilery.ir.semantics import TRANSCENDENTALS
 
 _SAFE_INDEX = 1 << 60
 
@@ -95,9 +96,8 @@ FUNCTIONS: dict[str, ScalarFunction] = {
     "not_equal": _comparison("ne"),
     "neg": ScalarFunction(1, partial(op, "neg")),
     "abs": ScalarFunction(1, partial(op, "abs")),
-    **{name: ScalarFunction(1, partial(op, name), _ANY, FLOAT16) for name in ("exp", "log", "sqrt", "tanh", "erf")},
+    **{name: ScalarFunction(1, partial(op, name), _ANY, FLOAT16) for name in ("sqrt", *sorted(TRANSCENDENTALS))},
     "sigmoid": ScalarFunction(1, lambda x: 1 / (1 + op("exp", -x)), _ANY, FLOAT16),
-    "gelu": ScalarFunction(1, lambda x: x * 0.5 * (1 + op("erf", x * math.sqrt(0.5))), _ANY, FLOAT16),
 }
 ARITIES = {name: function.arity for name, function in FUNCTIONS.items()} | {"where": 3, "cast": 1}
 

@@ -61,6 +61,7 @@ class _Feed(Enum):
 
     IN_PLACE = auto()  # the operand fits L1 as it is
     STREAMED = auto()  # one tile holds all the rows, so each vector is used once, straight from memory
+    WALKED = auto()  # read in place down its columns, from L2, by a few tiles of rows
     SLIVER = auto()  # packed into L1, one tile wide, while the next sliver is prefetched
     PANEL = auto()  # packed into L2, many tiles wide
     WEIGHTS = auto()  # panels packed at compile time
@@ -88,10 +89,20 @@ class _Contraction:
         usable = all(each.is_plain(sketch.compute) and each.strides(shape.columns) == {1} for each in shape.vectors)
         if self._vector_bytes <= sketch.target.l1_bytes // 2:
             return _Feed.IN_PLACE if usable else _Feed.PANEL
+        usable = usable and len(shape.rows) < 2 and not shape.group
+        if usable and self._is_walkable():
+            return _Feed.WALKED
         tallest = max(8, sketch.target.vector_registers // 2 - 2)
-        if usable and len(shape.rows) < 2 and self._rows <= tallest and not shape.group:
+        if usable and self._rows <= tallest:
             return _Feed.STREAMED
         return _Feed.SLIVER if self._rows <= _FEW_ROWS else _Feed.PANEL
+
+    def _is_walkable(self) -> bool:
+        """Whether the operand is about the size of L2, and its columns spread over enough of L1's sets."""
+        target, row_bytes = self._sketch.target, size(self._shape.columns) * self._sketch.element_bytes
+        most_rows = _FEW_ROWS if row_bytes % CACHE_LINE else 64  # ragged rows split every load in two
+        near = self._vector_bytes <= target.l2_bytes * (1.5 + target.threads)
+        return 4 < self._rows <= most_rows and near and rows_without_conflict(row_bytes) >= 24
 
     def _rows_in_l1(self) -> int:
         """How many rows of the broadcast operands can be read in place without evicting each other."""
@@ -108,6 +119,8 @@ class _Contraction:
         heights = range(1, min(rows, 14, self._rows_in_l1()) + 1)
         if self._feed is _Feed.STREAMED:
             heights = range(rows, rows + 1)
+        elif self._feed is _Feed.WALKED:
+            heights = range(1, min(rows, 8) + 1)
         elif rows <= 8 or not all(operand.is_plain(sketch.compute) for operand in self._shape.broadcast):
             heights = range(1, min(rows, 14) + 1)
         vectors = ceil_div(size(self._shape.columns), lanes)
@@ -140,7 +153,7 @@ class _Contraction:
 
     @property
     def _sliver_first(self) -> bool:
-        return self._feed in (_Feed.STREAMED, _Feed.SLIVER)
+        return self._feed in (_Feed.STREAMED, _Feed.WALKED, _Feed.SLIVER)
 
     @property
     def _streams_weights(self) -> bool:
@@ -174,35 +187,41 @@ class _Contraction:
         terms = [name for axis in sketch.reductions for name in (within if axis is self._deep else [axis.name])]
         inside = [block, *middle, *terms, *unrolled, vector]
         sketch.arrange(*((outer, inside) if sketch.threads_for(cycles) > 1 else ([], [*outer, *inside])))
+        self._stage(panel, block, sliver, row_steps)
+        last = sketch.reductions[-1]
+        # Without FMA, overlapping two steps leaves too few registers for their products.
+        sketch.unroll(unrolled | {terms[-1]: size(last) if size(last) <= 4 else 1 + sketch.target.has_fma})
+        sketch.vectorize([vector])
+        if fetches_ahead:
+            for operand in shape.vectors:
+                sketch.prefetch_at(within[0], operand.position, 1, sliver if feed is _Feed.SLIVER else block, 2)
+        self._prefetch_vectors(terms[-1], sliver)
 
-        for operand in shape.vectors if feed not in (_Feed.IN_PLACE, _Feed.STREAMED) else ():
+    def _stage(self, panel: str, block: str, sliver: str, row_steps: list[str]) -> None:
+        sketch, shape, feed = self._sketch, self._shape, self._feed
+        for operand in shape.vectors if feed in (_Feed.SLIVER, _Feed.PANEL, _Feed.WEIGHTS) else ():
             sketch.pack_at(sliver if feed is _Feed.SLIVER else block, operand.position)
         for operand in filter(self._needs_packing, shape.broadcast):
             per_tile = row_steps and not operand.slides and not self._sliver_first
             sketch.pack_at(row_steps[-1] if per_tile else block, operand.position)
         narrows = sketch.compute.dtype is not sketch.compute.value.dtype
-        if self._depth < size(self._deep) and (narrows or (self._sliver_first and self._rows > 4)):
+        revisits = self._sliver_first and self._rows > 4 and feed is not _Feed.WALKED
+        if self._depth < size(self._deep) and (narrows or revisits):
             sketch.buffer_at(panel)
         elif access.arithmetic_cost(sketch.resolved.epilogue) > 8:
-            sketch.buffer_at(middle[-1])  # so that the epilogue is one loop, not a copy for each register
-        last = sketch.reductions[-1]
-        # Without FMA, overlapping two steps leaves too few registers for their products.
-        sketch.unroll(unrolled | {terms[-1]: size(last) if size(last) <= 4 else 1 + sketch.target.has_fma})
-        sketch.vectorize([vector])
-        for operand in shape.vectors:
-            if fetches_ahead:
-                sketch.prefetch_at(within[0], operand.position, 1, sliver if feed is _Feed.SLIVER else block, 2)
+            # Through a buffer the epilogue is one loop, not a copy for each register.
+            sketch.buffer_at(row_steps[-1] if self._sliver_first and row_steps else sliver)
+
+    def _prefetch_vectors(self, innermost: str, sliver: str) -> None:
+        """Into L1, a few steps before the register tile loads them."""
+        sketch, feed = self._sketch, self._feed
+        from_l2 = sketch.reductions[-1] is self._deep and self._vector_bytes > sketch.target.l1_bytes
+        for operand in self._shape.vectors:
             if feed is _Feed.STREAMED and self._rows > 4:
                 ahead = ceil_div(3 * CACHE_LINE, self._width * sketch.element_bytes)
-                # A ragged row's slivers straddle cache lines, so whole rows are fetched instead, a block ahead.
-                ragged = size(shape.columns) * sketch.element_bytes % 16 and self._vector_bytes > sketch.target.l2_bytes
-                sketch.prefetch_at(terms[-1], operand.position, *((1, block, 2) if ragged else (ahead, sliver, 1)))
-            elif (
-                feed in (_Feed.PANEL, _Feed.WEIGHTS)
-                and last is self._deep
-                and self._vector_bytes > sketch.target.l1_bytes
-            ):
-                sketch.prefetch_at(terms[-1], operand.position, 8)
+                sketch.prefetch_at(innermost, operand.position, ahead, sliver)
+            elif feed in (_Feed.WALKED, _Feed.PANEL, _Feed.WEIGHTS) and from_l2:
+                sketch.prefetch_at(innermost, operand.position, 6 if feed is _Feed.WALKED else 8)
 
     def _row_loops(self, division: Division) -> tuple[list[str], list[str], dict[str, int]]:
         """The loops over the rows: those that pick a task, those within it, and the register tile's."""
