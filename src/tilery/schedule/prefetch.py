@@ -59,6 +59,8 @@ def _share(load: Load, counters: list[Var], turn: Expr, turns: int, cache_level:
     order = sorted(counters, key=lambda counter: -strides[counter])
     steps = [max(1, CACHE_LINE // strides[counter]) if counter in load.reads else counter.high + 1 for counter in order]
     counts = [counter.high // step + 1 for counter, step in zip(order, steps, strict=True)]
+    if turns == 1 and counts and strides[order[-1]] < CACHE_LINE and not load.buffer.padded:
+        counts[-1] += 1  # a run in a user's array may start anywhere in a line
     share = -(-math.prod(counts) // turns)
     rounds = -(-math.prod(counts) // share)
     line = build.counter("line", share)
