@@ -102,7 +102,8 @@ class _Contraction:
         target, row_bytes = self._sketch.target, size(self._shape.columns) * self._sketch.element_bytes
         most_rows = _FEW_ROWS if row_bytes % CACHE_LINE else 64  # ragged rows split every load in two
         near = self._vector_bytes <= target.l2_bytes * (1.5 + target.threads)
-        return 4 < self._rows <= most_rows and near and rows_without_conflict(row_bytes) >= 12
+        spread = rows_without_conflict(row_bytes) >= (12 if self._rows <= 16 else 24)  # more passes, more misses
+        return 4 < self._rows <= most_rows and near and spread
 
     def _rows_in_l1(self) -> int:
         """How many rows of the broadcast operands can be read in place without evicting each other."""
