@@ -4,7 +4,7 @@ import random
 
 import numpy as np
 import pytest
-from support.harness import check, integers, normal
+from support.harness import RUNNABLE_CPUS, check, integers, normal
 
 import tilery.op as O
 
@@ -17,6 +17,13 @@ def test_bias_activation_and_residual_ride_on_the_accumulator():
     a, b, bias = integers((40, 30)), integers((30, 30), seed=1), integers((30,))
     module = check(lambda a, b, bias: O.relu(a @ b + bias) + a, [a, b, bias], np.maximum(a @ b + bias, 0) + a)
     assert kernels(module) == 1
+
+
+@pytest.mark.parametrize("cpu", RUNNABLE_CPUS)
+@pytest.mark.parametrize(("m", "n", "k"), [(50, 131, 600), (7, 77, 40), (1, 200, 300), (200, 64, 9)])
+def test_a_costly_epilogue_with_tails(m, n, k, cpu):
+    a, b = integers((m, k)), integers((k, n), seed=1)
+    check(lambda a, b: O.tanh(a @ b / 64), [a, b], np.tanh(a @ b / 64), 1e-6, cpu)
 
 
 def test_a_result_that_one_chain_reads_twice_is_still_fused():
