@@ -8,12 +8,13 @@ from tilery.compute import access
 from tilery.compute.definition import Axis
 from tilery.ir import visit
 from tilery.ir.build import index
+from tilery.ir.expressions import ceil_div
 from tilery.ir.statements import Allocate
 from tilery.schedule.lower import LoweredKernel
 from tilery.schedule.nest import Nest
 from tilery.schedule.printer import label, nest_text
 from tilery.schedule.tails import Span
-from tilery.target import Target
+from tilery.target import KIB, Target
 
 
 def explain(build: Build) -> str:
@@ -35,13 +36,9 @@ def explain(build: Build) -> str:
 
 
 def _size(count: int) -> str:
-    return (
-        f"{count} B"
-        if count < 1024
-        else f"{count / 1024:.4g} KiB"
-        if count < 1 << 20
-        else f"{count / (1 << 20):.1f} MiB"
-    )
+    if count < KIB:
+        return f"{count} B"
+    return f"{count / KIB:.4g} KiB" if count < KIB**2 else f"{count / KIB**2:.1f} MiB"
 
 
 def _kernel(lowered: LoweredKernel, target: Target) -> Iterator[str]:
@@ -65,7 +62,7 @@ def _memory(lowered: LoweredKernel, target: Target) -> Iterator[str]:
     accumulators = [buffer for buffer in buffers if buffer.space == "register"]
     if accumulators:
         tile = max(accumulators, key=lambda buffer: buffer.size)
-        count = -(-tile.size // lanes)
+        count = ceil_div(tile.size, lanes)
         spills = "; they will spill" if count >= target.vector_registers else ""
         shape = "×".join(map(str, tile.shape)) or "1"
         yield f"registers: {count} of {target.vector_registers} accumulate a {shape} tile{spills}"

@@ -126,7 +126,6 @@ def operation_count(graph: Graph) -> int:
     total = 0
     for node in graph.nodes.values():
         compute = own_compute(node)
-        products = compute.reducer is not None and access.arithmetic_cost(compute.value) > 0
-        calculates = compute.reducer is not None or access.arithmetic_cost(compute.value) > 0
-        total += static(volume(compute.axes)) * (calculates + products)
+        reduces, calculates = compute.reducer is not None, access.arithmetic_cost(compute.value) > 0
+        total += static(volume(compute.axes)) * (reduces + calculates)
     return total

@@ -57,6 +57,11 @@ def static(size: Size) -> int:
     return int(size.value)
 
 
+def ceil_div(total: int, part: int) -> int:
+    """For sizes that are known; `build.ceildiv` is for expressions."""
+    return -(-total // part)
+
+
 _serials = itertools.count()
 _interned: WeakValueDictionary[tuple[Any, ...], Expr] = WeakValueDictionary()
 

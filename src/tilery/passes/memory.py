@@ -8,7 +8,7 @@ from dataclasses import replace
 from functools import partial
 
 from tilery.ir import visit
-from tilery.ir.expressions import Buffer
+from tilery.ir.expressions import Buffer, ceil_div
 from tilery.ir.statements import Allocate, Block, Call, Function, Launch, Program, Statement
 from tilery.target import CACHE_LINE
 
@@ -38,7 +38,7 @@ def scratch_bytes(function: Function) -> int:
 
 
 def _footprint(buffer: Buffer) -> int:
-    return -(-buffer.nbytes // CACHE_LINE) * CACHE_LINE
+    return ceil_div(buffer.nbytes, CACHE_LINE) * CACHE_LINE
 
 
 def _place(block: Block, floor: int) -> Block:

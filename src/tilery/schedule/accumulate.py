@@ -12,7 +12,7 @@ from functools import reduce
 from tilery.compute import access
 from tilery.compute.definition import Axis, Compute, Reducer
 from tilery.ir import build, visit
-from tilery.ir.expressions import FALSE, TRUE, Buffer, Expr, Lanes, Space, static
+from tilery.ir.expressions import FALSE, TRUE, Buffer, Expr, Lanes, Space, ceil_div, static
 from tilery.ir.statements import Allocate, Block, Store, branch
 from tilery.schedule.cursor import LOOP_OPERATIONS, Budget, Cursor
 from tilery.schedule.layout import Layout, loops_over, space_of
@@ -148,7 +148,7 @@ class Lowering:
     def _in_lanes(self, nest: Nest, cursor: Cursor, tile: Sequence[Loop]) -> Block:
         """A vectorised reduction: each result has a row of lanes, which are combined at the end."""
         (vector,) = [loop for loop in nest.loops if loop.folds]
-        vectors = -(-vector.trips // vector.width) if vector.is_fixed else 1
+        vectors = ceil_div(vector.trips, vector.width) if vector.is_fixed else 1
         results = Layout.of("acc", self.compute.value.dtype, "register", tile, cursor.spans)
         rows = replace(results.buffer, shape=(*results.buffer.shape, vectors * vector.width))
         parts = [Lanes(vector.width) + number * vector.width for number in range(vectors)]

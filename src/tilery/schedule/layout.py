@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 from tilery.compute.definition import Axis
 from tilery.dtypes import DType
-from tilery.ir.expressions import Buffer, Expr, Space
+from tilery.ir.expressions import Buffer, Expr, Space, ceil_div
 from tilery.schedule.nest import Loop, Nest
 from tilery.schedule.plan import Directive
 from tilery.schedule.tails import Spans
@@ -64,7 +64,7 @@ class Layout:
         for place in reversed(range(1, len(shape))) if spread else ():
             row = math.prod(shape[place + 1 :]) * dtype.size
             if row * shape[place] % _CONFLICT_BYTES == 0:
-                shape[place] += -(-CACHE_LINE // row)
+                shape[place] += ceil_div(CACHE_LINE, row)
         return Layout(Buffer(name, dtype, tuple(shape), space, padded), tuple(levels))
 
     def indices(self, spans: Spans) -> tuple[Expr, ...]:

@@ -7,7 +7,7 @@ from functools import partial
 from itertools import takewhile
 
 from tilery.ir import build
-from tilery.ir.expressions import Expr, Var
+from tilery.ir.expressions import Expr, Var, ceil_div
 from tilery.ir.statements import MAX_UNROLLED_VECTORS, Assign, Block, branch, loop
 from tilery.schedule.cursor import Cursor
 from tilery.schedule.nest import Loop, Nest, Segment
@@ -49,7 +49,7 @@ def _entered(cursor: Cursor, current: Loop, span: Span, counter: Expr, copies: i
 
 def _copies(current: Loop, count: Expr) -> int:
     if current.kind == "vector":
-        return -(-count.high // current.width) if count.high <= current.width * MAX_UNROLLED_VECTORS else 6
+        return ceil_div(count.high, current.width) if count.high <= current.width * MAX_UNROLLED_VECTORS else 6
     return count.high if count.low == count.high <= current.width else current.width + (current.kind == "unrolled")
 
 

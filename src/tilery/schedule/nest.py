@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 
 from tilery.compute.definition import Axis
 from tilery.errors import ScheduleError, choices
+from tilery.ir.expressions import ceil_div
 from tilery.ir.statements import MAX_UNROLLED_VECTORS, LoopKind
 from tilery.schedule import draft
 from tilery.schedule.draft import Root, Strip
@@ -34,7 +35,7 @@ class Loop:
 
     @property
     def trips(self) -> int:
-        return -(-self.extent // self.step)
+        return ceil_div(self.extent, self.step)
 
     @property
     def is_fixed(self) -> bool:

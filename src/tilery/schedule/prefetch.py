@@ -10,7 +10,7 @@ from dataclasses import replace
 from tilery.compute.access import offset_of
 from tilery.graph.kernel import Kernel
 from tilery.ir import build, linear, visit
-from tilery.ir.expressions import Expr, Load, Var
+from tilery.ir.expressions import Expr, Load, Var, ceil_div
 from tilery.ir.statements import Block, Prefetch, branch, loop
 from tilery.schedule.cursor import Cursor
 from tilery.schedule.layout import loops_over
@@ -61,8 +61,8 @@ def _share(load: Load, counters: list[Var], turn: Expr, turns: int, cache_level:
     counts = [counter.high // step + 1 for counter, step in zip(order, steps, strict=True)]
     if turns == 1 and counts and strides[order[-1]] < CACHE_LINE and not load.buffer.padded:
         counts[-1] += 1  # a run in a user's array may start anywhere in a line
-    share = -(-math.prod(counts) // turns)
-    rounds = -(-math.prod(counts) // share)
+    share = ceil_div(math.prod(counts), turns)
+    rounds = ceil_div(math.prod(counts), share)
     line = build.counter("line", share)
     digits = build.unravel(turn * share + line, counts)
     place = visit.substitution(

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 
 from tilery.compute.definition import Axis
 from tilery.ir import build
-from tilery.ir.expressions import Expr
+from tilery.ir.expressions import Expr, ceil_div
 from tilery.ir.statements import Block, branch
 
 
@@ -39,7 +39,7 @@ class Span:
         return self.trail[-1]
 
     def trips(self, step: int) -> Expr:
-        counts = {-(-size // step) for size in self.sizes}
+        counts = {ceil_div(size, step) for size in self.sizes}
         return build.index(counts.pop()) if len(counts) == 1 else build.ceildiv(self.extent, step)
 
     def tile(self, step: int, number: Expr) -> Span:

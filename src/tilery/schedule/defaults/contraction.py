@@ -12,10 +12,10 @@ from enum import Enum, auto
 from tilery.compute import access
 from tilery.compute.definition import Axis
 from tilery.ir import visit
-from tilery.ir.expressions import Const, Op
+from tilery.ir.expressions import Const, Op, ceil_div
 from tilery.schedule.defaults.division import Division, divide
 from tilery.schedule.defaults.registers import choose_tile, rows_without_conflict
-from tilery.schedule.defaults.sketch import Operand, Sketch, ceil_div, count, even_block, size
+from tilery.schedule.defaults.sketch import Operand, Sketch, count, even_block, size
 from tilery.target import CACHE_LINE
 
 _FEW_ROWS = 40

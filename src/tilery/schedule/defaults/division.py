@@ -5,7 +5,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from tilery.compute.definition import Axis
-from tilery.schedule.defaults.sketch import ceil_div, count, even_block, size
+from tilery.ir.expressions import ceil_div
+from tilery.schedule.defaults.sketch import count, even_block, size
 
 _ROW_COST = 20
 """Fetching a task's rows costs as much as multiplying them with this many more columns."""

@@ -8,7 +8,8 @@ import math
 
 from tilery.compute import access
 from tilery.compute.definition import Axis, Reducer
-from tilery.schedule.defaults.sketch import Sketch, ceil_div, count, even_block, size
+from tilery.ir.expressions import ceil_div
+from tilery.schedule.defaults.sketch import Sketch, count, even_block, size
 
 _MOST_DOT_ROWS = 24
 """With more rows, transposing the other operand once is cheaper than adding up the lanes of every result."""

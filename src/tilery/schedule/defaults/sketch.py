@@ -1,16 +1,15 @@
 """A default schedule in the making, with what is known of the kernel's access pattern."""
 
-import math
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 
 from tilery.compute import access
-from tilery.compute.definition import Axis, Compute
+from tilery.compute.definition import Axis, Compute, volume
 from tilery.dtypes import INDEX
 from tilery.graph.kernel import Kernel
 from tilery.ir import visit
-from tilery.ir.expressions import TRUE, Buffer, Expr, Load, Op, static
+from tilery.ir.expressions import TRUE, Buffer, Expr, Load, Op, ceil_div, static
 from tilery.schedule.draft import Draft
 from tilery.schedule.plan import Plan
 from tilery.schedule.primitives import PlanBuilder
@@ -26,11 +25,7 @@ def size(axis: Axis) -> int:
 
 
 def count(axes: Sequence[Axis]) -> int:
-    return math.prod(map(size, axes))
-
-
-def ceil_div(total: int, part: int) -> int:
-    return -(-total // part)
+    return static(volume(axes))
 
 
 def even_block(total: int, limit: int, multiple: int = 1) -> int:
