@@ -6,7 +6,7 @@ import numpy as np
 import threadpoolctl
 import torch
 
-from benchmarks import convolution, gemm, operators, overheads
+from benchmarks import convolution, gemm, operators, overheads, weights
 from benchmarks.report import console
 from tilery.target import host
 
@@ -17,6 +17,7 @@ SUITES = {
     "conv": convolution.resnet50,
     "operators": operators.breadth,
     "overheads": overheads.run,
+    "weights": weights.run,
 }
 
 if unknown := [name for name in sys.argv[1:] if name not in SUITES]:

@@ -1,9 +1,6 @@
 """What Tilery costs besides its kernels: importing, compiling, calling, and memory."""
 
-import os
 import statistics
-import subprocess
-import sys
 import tempfile
 from functools import partial
 
@@ -12,7 +9,7 @@ from rich.table import Table
 
 import tilery
 import tilery.op as O
-from benchmarks.report import console, graph_of, random, use_threads
+from benchmarks.report import console, graph_of, in_new_process, random, use_threads
 from tilery.runtime.timing import race
 
 _FIRST_COMPILE = """
@@ -39,11 +36,6 @@ for size in range(1, 1001):
 """
 
 
-def _in_new_process(code: str, cache: str) -> list[float]:
-    environment = os.environ | {"TILERY_CACHE_DIR": cache}
-    return list(map(float, subprocess.check_output([sys.executable, "-c", code], env=environment).split()))
-
-
 def run() -> None:
     table = Table("what", "measured", title="Overheads, medians")
     imports = []
@@ -52,7 +44,7 @@ def run() -> None:
         for _ in range(7):
             with tempfile.TemporaryDirectory() as cache:
                 for samples in (cold, cached):
-                    importing, compiling = _in_new_process(_FIRST_COMPILE.format(m=m, n=n, k=k), cache)
+                    importing, compiling = in_new_process(_FIRST_COMPILE.format(m=m, n=n, k=k), TILERY_CACHE_DIR=cache)
                     imports.append(importing)
                     samples.append(compiling)
         first, second = (statistics.median(samples) * 1e3 for samples in (cold, cached))
@@ -73,6 +65,6 @@ def run() -> None:
     large = random(2048, 2048)
     table.add_row("GEMM 2048³", tilery.compile(graph_of(O.matmul, large, large)).explain().splitlines()[1])
     with tempfile.TemporaryDirectory() as cache:
-        resident = _in_new_process(_MANY_MODULES, cache)
+        resident = in_new_process(_MANY_MODULES, TILERY_CACHE_DIR=cache)
     table.add_row("resident after 250, 500 and 1,000 modules", ", ".join(f"{size:.1f}" for size in resident) + " MiB")
     console.print(table)

@@ -1,6 +1,9 @@
 """What the suites share: equal threads, checked results, and a table of ratios."""
 
+import os
 import statistics
+import subprocess
+import sys
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 
@@ -42,6 +45,11 @@ def use_threads(count: int) -> None:
     tilery.set_num_threads(count)
     torch.set_num_threads(count)
     threadpoolctl.threadpool_limits(count, "blas")
+
+
+def in_new_process(code: str, **environment: str) -> list[float]:
+    """The numbers that `code` prints."""
+    return list(map(float, subprocess.check_output([sys.executable, "-c", code], env=os.environ | environment).split()))
 
 
 def compare(

@@ -7,11 +7,11 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 from huggingface_hub import hf_hub_download
-from safetensors.numpy import load_file
 from skimage import data, transform
 
 import tilery
 import tilery.op as O
+from tilery.arrays import TensorFile, load
 from tilery.runtime.timing import race
 
 EPSILON = 1e-5
@@ -19,8 +19,9 @@ BLOCKS = {"layer1.0": 1, "layer1.1": 1, "layer2.0": 2, "layer2.1": 1}  # each wi
 STATISTICS = ("running_mean", "running_var", "weight", "bias")
 
 
-def download_weights() -> dict[str, np.ndarray]:
-    return load_file(hf_hub_download("timm/resnet18.a1_in1k", "model.safetensors"))
+def download_weights() -> TensorFile:
+    """Mapped, so only the layers that are used are ever read."""
+    return load(hf_hub_download("timm/resnet18.a1_in1k", "model.safetensors"))
 
 
 def photograph() -> np.ndarray:
@@ -29,9 +30,9 @@ def photograph() -> np.ndarray:
     return ((pixels - (0.485, 0.456, 0.406)) / (0.229, 0.224, 0.225))[None].astype(np.float32)
 
 
-def build_graph(weights: dict[str, np.ndarray]) -> tilery.Graph:
+def build_graph(weights: TensorFile) -> tilery.Graph:
     def conv_norm(x, conv, norm, stride):
-        filters = weights[f"{conv}.weight"].transpose(2, 3, 1, 0)  # torch's FCRS to RSCF
+        filters = weights[f"{conv}.weight"].numpy().transpose(2, 3, 1, 0)  # torch's FCRS to RSCF
         mean, variance, gain, shift = (O.constant(weights[f"{norm}.{name}"]) for name in STATISTICS)
         scale = gain / O.sqrt(variance + EPSILON)  # only constants, so it is computed once
         return O.conv2d(x, O.constant(filters), stride, len(filters) // 2, name=conv) * scale + (shift - mean * scale)
@@ -62,7 +63,7 @@ def with_torch(weights: dict[str, torch.Tensor], image: np.ndarray) -> np.ndarra
 
 def main() -> None:
     weights, image = download_weights(), photograph()
-    tensors = {name: torch.from_numpy(array) for name, array in weights.items()}
+    tensors = {name: torch.from_dlpack(array) for name, array in weights.items()}
     tensors |= {name: each.to(memory_format=torch.channels_last) for name, each in tensors.items() if each.ndim == 4}
     module = tilery.compile(build_graph(weights))
     features, expected = module(image), with_torch(tensors, image)

@@ -29,10 +29,10 @@ def test_a_pages_snippets_run_in_order(page, tmp_path, monkeypatch, capsys):
             assert re.sub(r"\d+ lanes", "", printed) == re.sub(r"\d+ lanes", "", shown)
 
 
-def test_the_reference_names_everything_public():
-    reference = (ROOT / "docs" / "reference.md").read_text()
+def test_the_manual_names_everything_public():
+    reference = "".join(page.read_text() for page in ROOT.glob("docs/*.md"))
     primitives = [name for name in dir(tilery.Scheduler) if not name.startswith("_")]
-    names = [*tilery.__all__, *tilery.op.__all__, *primitives]
+    names = [*tilery.__all__, *tilery.op.__all__, *tilery.arrays.__all__, *primitives]
     assert [name for name in names if not re.search(rf"\b{name}\b", reference)] == []
 
 
@@ -43,6 +43,6 @@ def test_pretrained_resnet_layers_match_torch_on_a_photograph():
     except OSError as problem:
         skip_outside_ci(f"the weights of timm/resnet18.a1_in1k cannot be downloaded: {problem}")
     image = example["photograph"]()
-    expected = example["with_torch"]({name: torch.from_numpy(array) for name, array in weights.items()}, image)
+    expected = example["with_torch"]({name: torch.from_dlpack(array) for name, array in weights.items()}, image)
     assert expected.max() > 1
     np.testing.assert_allclose(tilery.compile(example["build_graph"](weights))(image), expected, 1e-4, 1e-4)

@@ -1,13 +1,21 @@
 """Tilery: a tensor compiler and runtime."""
 
-from tilery import op
+from tilery import arrays, op
 from tilery.backends.backend import Backend
 from tilery.backends.compiler import Compiler
 from tilery.backends.evaluation import Evaluator, Executor
 from tilery.backends.module import Module
 from tilery.backends.registry import compile
 from tilery.config import VERSION as __version__
-from tilery.errors import AllocationError, ArgumentError, CompileError, GraphError, ScheduleError, TileryError
+from tilery.errors import (
+    AllocationError,
+    ArgumentError,
+    CompileError,
+    GraphError,
+    ScheduleError,
+    TensorFileError,
+    TileryError,
+)
 from tilery.graph.files import load_graph
 from tilery.graph.graph import Graph
 from tilery.graph.node import Node
@@ -18,8 +26,9 @@ from tilery.schedule.plan import DEFAULT_ROOT
 from tilery.schedule.scheduler import Schedule, Scheduler
 
 __all__ = [
-    "__version__", "op", "compile", "load_graph", "set_num_threads", "get_num_threads", "DEFAULT_ROOT",
+    "__version__", "op", "arrays", "compile", "load_graph", "set_num_threads", "get_num_threads", "DEFAULT_ROOT",
     "TensorType", "ConstantTensorType", "Tensor", "Operator", "Operation", "Node", "Graph",
     "Backend", "Scheduler", "Schedule", "Compiler", "Module", "Evaluator", "Executor",
     "TileryError", "GraphError", "ScheduleError", "CompileError", "ArgumentError", "AllocationError",
+    "TensorFileError",
 ]  # fmt: skip

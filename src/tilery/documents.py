@@ -1,5 +1,7 @@
 """Checks the structure of what was read from a user's YAML or JSON."""
 
+import json
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -16,6 +18,26 @@ def write_yaml(document: object) -> str:
     from tilery import yaml_text
 
     return yaml_text.write(document)
+
+
+def read_json(text: str | bytes, what: str, error: type[Exception]) -> Any:
+    """Unlike `json.loads`, refuses a repeated key instead of dropping a value."""
+
+    def without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+        members = dict(pairs)
+        if len(members) < len(pairs):
+            raise KeyError(Counter(key for key, _ in pairs).most_common(1)[0][0])
+        return members
+
+    try:
+        text = text.removeprefix("\ufeff") if isinstance(text, str) else text
+        return json.loads(text, object_pairs_hook=without_repeats)
+    except KeyError as repeated:
+        raise error(f"{what} has the duplicate name {brief(repeated.args[0])}") from None
+    except RecursionError:
+        raise error(f"{what} is JSON that is nested too deeply") from None
+    except (ValueError, TypeError) as problem:
+        raise error(f"{what} must be JSON: {problem}") from None
 
 
 def plain(value: Any) -> Any:

@@ -7,7 +7,7 @@ from typing import Any, Literal, TypeAlias, cast
 import numpy as np
 import numpy.typing as npt
 
-from tilery.errors import GraphError, brief, choices
+from tilery.errors import ArgumentError, GraphError, brief, choices
 
 Array: TypeAlias = npt.NDArray[Any]
 
@@ -17,7 +17,7 @@ class DType:
     """An element type. Each exists once, so `is` compares them."""
 
     name: str
-    kind: Literal["float", "signed", "unsigned", "bool"]
+    kind: Literal["float", "signed", "unsigned", "bool", "opaque"]
     size: int
     c_name: str
     fraction_bits: int = 0
@@ -61,11 +61,11 @@ class DType:
 
     @cached_property
     def numpy(self) -> np.dtype[Any]:
-        if self is BFLOAT16:
+        if self is BFLOAT16 or self in FLOAT8S:
             import ml_dtypes  # takes longer to import than all of Tilery
 
-            return cast(np.dtype[Any], np.dtype(ml_dtypes.bfloat16))
-        return np.dtype("int64" if self is INDEX else self.name)
+            return cast(np.dtype[Any], np.dtype(getattr(ml_dtypes, self.name)))
+        return np.dtype({INDEX: "int64", UINT4X32: "V16"}.get(self, self.name))
 
     def __repr__(self) -> str:
         return self.name
@@ -85,20 +85,40 @@ _FLOATS = (FLOAT16, BFLOAT16, FLOAT32, FLOAT64)
 _INTEGERS = (INT8, INT16, INT32, INT64, UINT8, UINT16, UINT32, UINT64)
 DTYPES = {dtype.name: dtype for dtype in (*_FLOATS, *_INTEGERS, BOOL)}
 
+FLOAT8S = tuple(
+    DType(f"float8_{layout}", "float", 1, "uint8_t", int(layout[3]))
+    for layout in ("e4m3fn", "e4m3fnuz", "e5m2", "e5m2fnuz", "e8m0fnu")
+)
+UINT4X32 = DType("uint4x32", "opaque", 16, "")
+STORED_DTYPES = DTYPES | {dtype.name: dtype for dtype in (*FLOAT8S, UINT4X32)}
+"""With those that host arrays and files hold, but compiled code does not calculate with."""
+
+MAX_ELEMENTS = 1 << 48
+"""In one array. With every size below it too, offsets stay far from the end of 64 bits."""
+
 
 def dtype_name(value: object) -> str:
     """The name of a type given as a string, a NumPy type or a torch type."""
-    if isinstance(value, DType | np.dtype):
-        return value.name
     if isinstance(value, type):
-        return str(np.dtype(value).name)
-    return str(value).removeprefix("torch.")
+        value = np.dtype(value)
+    if isinstance(value, np.dtype) and value == UINT4X32.numpy:
+        return UINT4X32.name
+    return value.name if isinstance(value, DType | np.dtype) else str(value).removeprefix("torch.")
 
 
 def as_dtype(value: object) -> DType:
-    dtype = DTYPES.get(dtype_name(value))
+    name = dtype_name(value)
+    if name in DTYPES:
+        return DTYPES[name]
+    if name in STORED_DTYPES:
+        raise GraphError(f"{name} can be stored but not calculated with; convert it with tilery.arrays.convert")
+    raise GraphError(f"unknown dtype {brief(value)}; the dtypes are {choices(DTYPES)}")
+
+
+def as_stored_dtype(value: object, what: str) -> DType:
+    dtype = STORED_DTYPES.get(dtype_name(value))
     if dtype is None:
-        raise GraphError(f"unknown dtype {brief(value)}; the dtypes are {choices(DTYPES)}")
+        raise ArgumentError(f"{what}: unknown dtype {brief(value)}; the dtypes are {choices(STORED_DTYPES)}")
     return dtype
 
 

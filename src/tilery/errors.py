@@ -27,6 +27,10 @@ class AllocationError(TileryError, MemoryError):
     """The memory that a call needs is not available."""
 
 
+class TensorFileError(TileryError, ValueError):
+    """A tensor file is damaged, is something else, or lacks what was asked of it."""
+
+
 def choices(names: Iterable[object]) -> str:
     """Lists the legal values in an error message."""
     return ", ".join(map(repr, names)) or "none"
@@ -36,3 +40,10 @@ def brief(value: object, limit: int = 80) -> str:
     """Quotes a user's value in an error message, however large it is."""
     text = repr(value)
     return text if len(text) <= limit else text[: limit - 3] + "..."
+
+
+def printable(text: str, keep: str = "") -> str:
+    """With control characters escaped, but for those in `keep`, so that users' text cannot drive a terminal."""
+    if text.isprintable():
+        return text
+    return "".join(each if each.isprintable() or each in keep else repr(each)[1:-1] for each in text)

@@ -1,27 +1,79 @@
 """Writes files so that a reader, or a crash, finds the old content or the new and nothing between."""
 
+import fcntl
+import hashlib
 import os
+import stat
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 
 @contextmanager
-def replacing(path: Path) -> Iterator[Path]:
-    """A path to write to; it takes the place of `path` if the block ends without an error."""
+def replacing(path: Path, *, durable: bool = False) -> Iterator[Path]:
+    """A path to write to; it takes the place of `path` if the block ends without an error.
+
+    A `durable` replacement also survives a power cut, and waits for any other of the same path, so the block may
+    read the old file and rely on it.
+    """
     if path.exists() and not path.is_file() and not path.is_dir():  # a pipe or a device cannot be replaced
         yield path
         return
     path = Path(os.path.realpath(path))
     path.parent.mkdir(parents=True, exist_ok=True)
-    draft = path.with_name(f".{os.urandom(8).hex()}.partial")
-    try:
-        yield draft
-        draft.replace(path)
-    finally:
-        draft.unlink(missing_ok=True)
+    with ExitStack() as claim:
+        draft = path.with_name(f".{os.urandom(8).hex()}.partial")
+        if durable:
+            with suppress(OSError):  # the file system has no locks, or the draft is another user's
+                draft = claim.enter_context(_claimed_draft(path))
+        try:
+            yield draft
+            if durable:
+                _sync(draft)
+                with suppress(OSError):
+                    draft.chmod(stat.S_IMODE(path.stat().st_mode))
+            draft.replace(path)
+        except BaseException:
+            draft.unlink(missing_ok=True)
+            raise
+    if durable:
+        with suppress(OSError):  # not every file system syncs folders
+            _sync(path.parent)
 
 
 def write_whole(path: Path, content: bytes) -> None:
     with replacing(path) as draft:
         draft.write_bytes(content)
+
+
+@contextmanager
+def _claimed_draft(path: Path) -> Iterator[Path]:
+    """Locks the one draft of `path`. What a killed writer left is thus reused, and does not pile up."""
+    draft = path.with_name(f".{hashlib.sha256(os.fsencode(path.name)).hexdigest()[:16]}.partial")
+    mode = 0o600 if path.exists() else 0o666  # the old file may be private
+    while True:
+        with ExitStack() as held:
+            descriptor = os.open(draft, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, mode)
+            held.callback(os.close, descriptor)
+            if os.fstat(descriptor).st_uid not in (os.geteuid(), path.parent.stat().st_uid):
+                raise PermissionError(draft)
+            fcntl.flock(descriptor, fcntl.LOCK_EX)
+            held.callback(fcntl.flock, descriptor, fcntl.LOCK_UN)  # closing would leave it to a forked child
+            if _is_named(descriptor, draft):  # else its last holder has renamed or removed it
+                yield draft
+                return
+
+
+def _is_named(descriptor: int, path: Path) -> bool:
+    try:
+        return os.path.samestat(os.fstat(descriptor), path.stat())
+    except FileNotFoundError:
+        return False
+
+
+def _sync(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)

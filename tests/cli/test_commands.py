@@ -9,6 +9,7 @@ import pytest
 from support.harness import graph_of, integers, matmul_backend, python, skip_outside_ci
 
 import tilery.op as O
+from tilery.arrays import load, save
 from tilery.cli.main import main
 
 A, B = integers((5, 3)), integers((3, 4))
@@ -43,6 +44,34 @@ def test_run_a_graph_file_with_symbolic_sizes_and_two_outputs(tilery):
     assert tilery("run net.yaml a.npy -o x.npy -o y.npy")[0] == 0
     np.testing.assert_array_equal(np.load("y.npy"), A.sum(1))
     assert str(A.sum(1)) in tilery("run net.yaml a.npy")[1]
+
+
+def test_run_takes_and_gives_tensors_by_name(tilery):
+    with O.graph() as builder:
+        O.matmul(O.tensor((5, 3), "float32", name="x"), O.tensor((3, 4), "float32", name="w"), name="y")
+    builder.graph.dump("net.yaml")
+    save("all.safetensors", {"unused": B, "w": B, "x": A})
+    save("w.safetensors", {"w": B})
+    for inputs in ("all.safetensors", "w.safetensors a.npy"):
+        assert tilery(f"run net.yaml {inputs} -o y.safetensors")[0] == 0
+        np.testing.assert_array_equal(load("y.safetensors")["y"], A @ B)
+    assert "no file has by name are 'x'" in tilery("run net.yaml w.safetensors")[1]
+    assert "'w' is in both" in tilery("run net.yaml w.safetensors all.safetensors")[1]
+
+
+def test_inspect_prints_a_files_text_as_text(tilery):
+    name = "[red]\x1b[2J\n"
+    save("m.safetensors", {"w": np.array([[1, np.nan, np.inf]], "f4"), name: np.int8(1)}, {"note": "\x1b]0;title\a"})
+    code, output = tilery("inspect m.safetensors")
+    assert code == 0 and "\x1b" not in output and "note: \\x1b]0;title\\x07" in output
+    rows = [line.split() for line in output.splitlines()[-2:]]
+    assert rows == [["w", "float32", "1x3", "12", "yes"], ["[red]\\x1b[2J\\n", "int8", "-", "1", "no", "(scalar)"]]
+    listed = json.loads(tilery("inspect m.safetensors --json")[1])["tensors"]
+    assert listed[1] == {"name": name, "dtype": "int8", "shape": [], "nbytes": 1, "maps": False}
+    assert "NaN: 1, +infinity: 1, -infinity: 0" in tilery("inspect m.safetensors w")[1]
+    assert json.loads(tilery("inspect m.safetensors w --json")[1])["nan"] == 1
+    assert "similar names are 'w'" in tilery("inspect m.safetensors w2")[1]
+    assert "a .npy file" in tilery("inspect a.npy")[1]
 
 
 def test_bench_reports_consistent_figures(tilery):

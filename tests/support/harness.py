@@ -117,3 +117,12 @@ def skip_outside_ci(reason):
     if os.environ.get("CI"):
         pytest.fail(reason)
     pytest.skip(reason)
+
+
+def downloaded(repository, name="model.safetensors"):
+    from huggingface_hub import hf_hub_download
+
+    try:
+        return hf_hub_download(repository, name)
+    except OSError as problem:
+        return skip_outside_ci(f"{name} of {repository} cannot be downloaded: {problem}")

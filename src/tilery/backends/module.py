@@ -10,6 +10,7 @@ from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
+from tilery.arrays.interchange import as_array
 from tilery.backends.build import Build
 from tilery.backends.evaluation import Evaluator, Executor, Parameters
 from tilery.backends.explain import explain
@@ -18,8 +19,8 @@ from tilery.errors import ArgumentError, CompileError, GraphError
 from tilery.graph.graph import Graph
 from tilery.graph.types import ConstantTensorType
 from tilery.ir.expressions import Buffer, static
-from tilery.runtime.arguments import Parameter, as_array
 from tilery.runtime.executable import Code, Executable
+from tilery.runtime.parameters import Parameter
 
 MAX_SPECIALISATIONS = 64
 

@@ -19,7 +19,7 @@ from tilery.graph.graph import Graph
 from tilery.graph.node import SOURCE, Node
 from tilery.graph.types import Tensor, buffer_for
 from tilery.ir.expressions import static
-from tilery.runtime.arguments import Parameter
+from tilery.runtime.parameters import Parameter
 
 _MATH_ERROR = 3
 """Units in the last place that a vector math function may be off by."""

@@ -1,4 +1,4 @@
-"""Reads and writes the .npy files that the command takes and gives."""
+"""Reads and writes the .npy and safetensors files that the command takes and gives."""
 
 from collections.abc import Sequence
 from contextlib import ExitStack
@@ -6,16 +6,50 @@ from pathlib import Path
 
 import numpy as np
 
+from tilery.arrays import load, save
 from tilery.dtypes import BFLOAT16, Array
-from tilery.errors import ArgumentError
+from tilery.errors import ArgumentError, choices
+from tilery.graph.graph import Graph
 from tilery.storage import replacing
 
 
-def read_array(path: Path, wanted_dtype: str | None) -> Array:
-    """Maps the file, so a header that claims more than the file holds costs nothing. Nothing is unpickled."""
+def read_inputs(graph: Graph, paths: Sequence[Path]) -> list[Array]:
+    """Safetensors files supply inputs by name, and .npy files the others, in order."""
+    positional = [path for path in paths if _is_npy(path)]
+    files = {path: load(path) for path in paths if path not in positional}
+    named = {}
+    for node in graph.inputs_nodes:
+        holders = [path for path, tensors in files.items() if node.name in tensors]
+        if len(holders) > 1:
+            raise ArgumentError(f"the input {node.name!r} is in both {holders[0]} and {holders[1]}")
+        if holders:
+            named[node] = files[holders[0]][node.name].numpy()
+    others = [node for node in graph.inputs_nodes if node not in named]
+    if len(others) != len(positional):
+        names = ", ".join(f"{node.name!r} ({node.type})" for node in others) or "none"
+        if not files:
+            raise ArgumentError(f"{graph.name} takes {len(others)} inputs, got {len(positional)}: they are {names}")
+        held = [name for tensors in files.values() for name in tensors]
+        raise ArgumentError(
+            f"{graph.name}: the inputs that no file has by name are {names}, and {len(positional)} .npy files were "
+            f"given for them; the tensors are {choices(held[:8])}{', ...' * (len(held) > 8)}"
+        )
+    named |= {node: _read_npy(path, node.type.dtype) for node, path in zip(others, positional, strict=True)}
+    return [named[node] for node in graph.inputs_nodes]
+
+
+def _is_npy(path: Path) -> bool:
+    if not path.is_file():
+        return False
     with path.open("rb") as file:
-        if file.read(len(np.lib.format.MAGIC_PREFIX)) != np.lib.format.MAGIC_PREFIX:
-            raise ArgumentError(f"{path} is not a .npy file; write one array with numpy.save")
+        has_magic = file.read(len(np.lib.format.MAGIC_PREFIX)) == np.lib.format.MAGIC_PREFIX
+    if path.suffix == ".npy" and not has_magic:
+        raise ArgumentError(f"{path} is not a .npy file; write one array with numpy.save")
+    return has_magic
+
+
+def _read_npy(path: Path, wanted_dtype: str | None) -> Array:
+    """Maps the file, so a header that claims more than the file holds costs nothing. Nothing is unpickled."""
     try:
         array = np.asarray(np.load(path, mmap_mode="r", allow_pickle=False))
     except Exception as problem:  # NumPy's header parser raises many kinds
@@ -24,9 +58,28 @@ def read_array(path: Path, wanted_dtype: str | None) -> Array:
     return array.view(BFLOAT16.numpy) if wanted_dtype == BFLOAT16.name and array.dtype == "V2" else array
 
 
-def write_arrays(paths: Sequence[Path], arrays: Sequence[Array]) -> None:
-    """No file changes until all are written."""
+def output_files(graph: Graph, paths: Sequence[Path]) -> list[Path]:
+    """The file for each output. One safetensors file may take them all."""
+    if len(paths) == 1 and paths[0].suffix == ".safetensors":
+        paths = [*paths] * len(graph.results)
+    arrays = [path.resolve() for path in paths if path.suffix != ".safetensors"]
+    if len(paths) != len(graph.results) or len(set(arrays)) < len(arrays):
+        raise ArgumentError(
+            f"{graph.name} has {len(graph.results)} outputs; give -o with another file for each, "
+            "or one .safetensors file"
+        )
+    return list(paths)
+
+
+def write_outputs(graph: Graph, paths: Sequence[Path], arrays: Sequence[Array]) -> None:
+    """No .npy file changes until all are written."""
+    named: dict[Path, dict[str, Array]] = {}
     with ExitStack() as drafts:
-        for path, array in zip(paths, arrays, strict=True):
+        for node, path, array in zip(graph.results, paths, arrays, strict=True):
+            if path.suffix == ".safetensors":
+                named.setdefault(path.resolve(), {})[node.name] = array
+                continue
             with drafts.enter_context(replacing(path)).open("wb") as file:
                 np.save(file, array)
+        for path, tensors in named.items():
+            save(path, tensors)

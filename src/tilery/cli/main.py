@@ -10,13 +10,15 @@ import numpy as np
 import typer
 
 from tilery import config
+from tilery.arrays.files import open_contents
 from tilery.backends.llvm import Backend
 from tilery.backends.module import Module
 from tilery.backends.validation import random_inputs
-from tilery.cli.arrays import read_array, write_arrays
+from tilery.cli import inspection
+from tilery.cli.arrays import output_files, read_inputs, write_outputs
 from tilery.cli.bench import measure
 from tilery.cli.targets import FORMS, workload
-from tilery.errors import ArgumentError, TileryError
+from tilery.errors import TileryError, printable
 from tilery.graph.graph import Graph
 from tilery.runtime.native import set_num_threads
 from tilery.schedule.scheduler import Schedule
@@ -31,6 +33,7 @@ ScheduleFile = Annotated[
     Path | None, typer.Option("--schedule", help="A schedule saved as JSON, instead of the default.")
 ]
 Threads = Annotated[int | None, typer.Option("--threads", "-t", help="Instead of TILERY_NUM_THREADS, or every core.")]
+AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]
 Cpu = Annotated[str, typer.Option("--cpu", help="An LLVM CPU name, such as haswell or neoverse-n1.")]
 
 
@@ -44,39 +47,35 @@ def _show_version(wanted: bool) -> None:
 def _options(
     version: Annotated[bool, typer.Option("--version", callback=_show_version, help="Show the version.")] = False,
 ) -> None:
-    """Compile, run, time and export tensor programs."""
+    """Compile, run, time and export tensor programs, and look into tensor files."""
 
 
 @app.command()
 def run(
     target: Target,
     inputs: Annotated[
-        list[Path] | None, typer.Argument(help="A .npy file for each input; with none, random inputs.")
+        list[Path] | None,
+        typer.Argument(help="Safetensors files with inputs by name, and a .npy file for each other; else random."),
     ] = None,
     out: Annotated[
-        list[Path] | None, typer.Option("--out", "-o", help="A .npy file; repeat it for each output.")
+        list[Path] | None, typer.Option("--out", "-o", help="A .npy file for each output, or one .safetensors file.")
     ] = None,
     schedule: ScheduleFile = None,
     threads: Threads = None,
 ) -> None:
     """Run on arrays, and print or save the outputs."""
     graph = workload(target).graph
-    if out and not len(out) == len({path.resolve() for path in out}) == len(graph.outputs):
-        raise ArgumentError(f"{graph.name} has {len(graph.outputs)} outputs; give -o with another file for each")
-    if inputs and len(inputs) != len(graph.inputs):
-        names = ", ".join(f"{node.name!r} ({node.type})" for node in graph.inputs_nodes)
-        raise ArgumentError(f"{graph.name} takes {len(graph.inputs)} inputs, got {len(inputs)}: they are {names}")
+    out = out and output_files(graph, out)
+    arrays = read_inputs(graph, inputs) if inputs else []
     module = _compile(graph, schedule, threads)
-    if inputs:
-        arrays = [read_array(path, node.type.dtype) for path, node in zip(inputs, graph.inputs_nodes, strict=True)]
-    else:
+    if not inputs:
         arrays = random_inputs(module.specialised().executable.inputs)
         if arrays:
             _say("no input files: running on random inputs", error=True)
     returned = module(*arrays)
     results = returned if isinstance(returned, tuple) else (returned,)
     if out:
-        write_arrays(out, results)
+        write_outputs(graph, out, results)
     for place, (node, result) in enumerate(zip(graph.results, results, strict=True)):
         content = f" written to {out[place]}" if out else f"\n{np.array2string(result, threshold=100)}"
         _say(f"{node.name!r}: {result.dtype}{list(result.shape)}{content}")
@@ -85,7 +84,7 @@ def run(
 @app.command()
 def bench(
     target: Target,
-    as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
+    as_json: AsJson = False,
     rounds: Annotated[int, typer.Option(min=1, help="Interleaved rounds, of which the median counts.")] = 9,
     schedule: ScheduleFile = None,
     threads: Threads = None,
@@ -139,6 +138,22 @@ def export(
     _say(f"wrote {module.file_name} and {stem}.h")
 
 
+@app.command()
+def inspect(
+    file: Annotated[Path, typer.Argument(help="A safetensors file, an index of shards, or the folder of either.")],
+    tensor: Annotated[str | None, typer.Argument(help="Show this tensor, and count its NaNs and infinities.")] = None,
+    as_json: AsJson = False,
+) -> None:
+    """List the tensors of a file, or look into one."""
+    contents = open_contents(file, mmap=True)
+    if tensor is None:
+        _say(json.dumps(inspection.file_report(contents)) if as_json else inspection.file_text(contents))
+    elif as_json:
+        _say(json.dumps(inspection.tensor_report(contents, tensor)))
+    else:
+        _say(inspection.tensor_text(contents, tensor))
+
+
 def _compile(
     graph: Graph,
     schedule: Path | None,
@@ -156,7 +171,7 @@ def _compile(
 
 def _say(text: str, *, error: bool = False) -> None:
     """Prints with control characters escaped, so that a name cannot drive the terminal."""
-    plain = "".join(each if each.isprintable() or each in "\n\t" else repr(each)[1:-1] for each in text)
+    plain = printable(text, keep="\n\t")
     stream = sys.stderr if error else sys.stdout
     print(
         plain.encode(stream.encoding or "utf-8", "backslashreplace").decode(stream.encoding or "utf-8"),

@@ -17,7 +17,7 @@ from tilery.graph.files import load_graph
 from tilery.graph.graph import Graph
 from tilery.graph.types import TensorType
 from tilery.ir.expressions import static
-from tilery.runtime.arguments import Parameter
+from tilery.runtime.parameters import Parameter
 from tilery.schedule.draft import own_compute
 
 NumpyVersion = Callable[..., object]

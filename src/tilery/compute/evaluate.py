@@ -5,6 +5,7 @@ from collections.abc import Mapping
 
 import numpy as np
 
+from tilery.casting import convert
 from tilery.compute.definition import Axis, Compute, Reducer
 from tilery.dtypes import Array
 from tilery.ir import interpreter, semantics
@@ -99,4 +100,4 @@ class _Evaluator:
         kept = [position for position, axis in enumerate(box) if not axis.reduces]
         with np.errstate(all="ignore"):
             total = np.asarray(np.einsum(*operands, kept, optimize=True))  # type: ignore[call-overload]
-        return semantics.convert(total, self._dtype)
+        return convert(total, self._dtype)

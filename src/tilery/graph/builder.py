@@ -8,6 +8,8 @@ from typing import Any
 
 import numpy as np
 
+from tilery.arrays.mapping import is_mapped
+from tilery.arrays.memory import aligned_copy
 from tilery.dtypes import as_dtype
 from tilery.errors import GraphError, brief
 from tilery.graph.graph import Graph
@@ -15,7 +17,6 @@ from tilery.graph.node import SOURCE, Node, ancestors
 from tilery.graph.operator import make_operator
 from tilery.graph.scalars import Arithmetic, Scalar, as_number
 from tilery.graph.types import Dimension, Tensor, TensorType
-from tilery.runtime.arguments import Parameter
 
 _open_builder: ContextVar[GraphBuilder | None] = ContextVar("open_builder", default=None)
 
@@ -134,11 +135,12 @@ def tensor(shape: Any = None, dtype: Any = None, name: str | None = None, const:
 
 
 def constant(array: Any, name: str | None = None) -> Value:
-    """A weight, which the compiler may pack once. A read-only array is used in place; any other is copied."""
+    """A weight, which the compiler may pack once. A read-only or mapped array is used in place; others are copied."""
     value = Tensor(array)
-    frozen = value.numpy()
-    if frozen.flags.writeable or not (frozen.flags.c_contiguous and frozen.flags.aligned):
-        frozen = Parameter(name or "constant", as_dtype(frozen.dtype), frozen.shape).copy_of(frozen)
+    frozen = value.numpy().view()
+    may_change = frozen.flags.writeable and not is_mapped(frozen)
+    if may_change or not (frozen.flags.c_contiguous and frozen.flags.aligned):
+        frozen = aligned_copy(frozen, repr(name or "constant"))
     frozen.flags.writeable = False
     return _recorded(Value(SOURCE, (), name, declared=value.type, array=frozen))
 

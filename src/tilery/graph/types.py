@@ -9,16 +9,14 @@ from weakref import WeakValueDictionary
 
 import numpy as np
 
+from tilery.arrays.interchange import as_array
 from tilery.config import as_integer
-from tilery.dtypes import Array, as_dtype
+from tilery.dtypes import MAX_ELEMENTS, Array, as_dtype
 from tilery.errors import GraphError, brief
 from tilery.ir.expressions import Buffer, Const, Size, Var
 from tilery.ir.printer import expression_text
-from tilery.runtime.arguments import as_array
 
 MAX_RANK = 16
-MAX_ELEMENTS = 1 << 48
-"""With every size below it too, offsets stay far from the end of 64 bits."""
 
 Dimension = int | str
 

@@ -10,6 +10,7 @@ from functools import reduce
 
 import numpy as np
 
+from tilery.casting import convert
 from tilery.dtypes import BOOL, FLOAT32, INDEX, INT64, DType
 from tilery.ir import linear, semantics
 from tilery.ir.expressions import (
@@ -31,7 +32,7 @@ from tilery.ir.expressions import (
 def const(value: Number, dtype: DType) -> Expr:
     """`value` rounded to `dtype`; an integer must fit."""
     if dtype.is_float:
-        return Const(float(semantics.convert(np.asarray(value, np.float64), dtype)), dtype)
+        return Const(float(convert(np.asarray(value, np.float64), dtype)), dtype)
     return Const(bool(value) if dtype is BOOL else int(value), dtype)
 
 

@@ -7,11 +7,12 @@ from typing import Any
 
 import numpy as np
 
+from tilery.arrays.interchange import as_array, as_writable_array
 from tilery.codegen.cache import Artifact
 from tilery.dtypes import Array
 from tilery.errors import AllocationError, ArgumentError
-from tilery.runtime.arguments import Parameter, as_array
 from tilery.runtime.native import Library, support
+from tilery.runtime.parameters import Parameter
 
 _DECLINED, _NO_MEMORY = -1, -2
 _WORTH_ALIGNING = 16 * 1024
@@ -95,7 +96,9 @@ class Executable:
             parameter.check(array, f"{self._name}: input {position}")
         for position, (parameter, array) in enumerate(zip(self.outputs, wanted, strict=True)):
             parameter.check(array, f"{self._name}: output {position}")
-            _check_writable(array, wanted[:position], f"{self._name}: output {position}")
+            as_writable_array(array, f"{self._name}: output {position}")
+            if any(np.shares_memory(array, other) for other in wanted[:position]):
+                raise ArgumentError(f"{self._name}: output {position} overlaps another output")
         sources = [parameter.dense(array) for parameter, array in zip(self.inputs, arrays, strict=True)]
         # Code may write an output before it has read all its inputs, so they must not overlap.
         results = [
@@ -121,12 +124,3 @@ class Executable:
         ):
             raise ArgumentError(f"{self._name}: out must be an array, or a tuple with one for each output")
         return arrays
-
-
-def _check_writable(array: Array, earlier: list[Array], role: str) -> None:
-    if not array.flags.writeable:
-        raise ArgumentError(f"{role} is read-only")
-    if array.size and any(stride == 0 and size > 1 for stride, size in zip(array.strides, array.shape, strict=True)):
-        raise ArgumentError(f"{role} is a broadcast view, whose elements share memory")
-    if any(np.shares_memory(array, other) for other in earlier):
-        raise ArgumentError(f"{role} overlaps another output")

@@ -7,9 +7,10 @@ from dataclasses import dataclass, field
 from itertools import pairwise
 
 from tilery.compute.definition import Axis, Compute
+from tilery.dtypes import MAX_ELEMENTS
 from tilery.errors import ScheduleError, choices
 from tilery.graph.node import SOURCE, Node
-from tilery.graph.types import MAX_ELEMENTS, buffer_for
+from tilery.graph.types import buffer_for
 from tilery.schedule.plan import Directive, Plan
 
 MAX_LOOPS = 64

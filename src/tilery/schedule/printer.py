@@ -2,8 +2,8 @@
 
 from collections.abc import Iterator
 
+from tilery.dtypes import MAX_ELEMENTS
 from tilery.graph.node import Node
-from tilery.graph.types import MAX_ELEMENTS
 from tilery.schedule.nest import Loop, Nest
 from tilery.schedule.plan import Directive
 

@@ -10,7 +10,7 @@ from types import MappingProxyType
 from typing import Any, Protocol, runtime_checkable
 
 from tilery import config
-from tilery.documents import fields, listed
+from tilery.documents import fields, listed, read_json
 from tilery.errors import ScheduleError, brief, choices
 from tilery.graph.graph import Graph
 from tilery.graph.node import Node
@@ -235,10 +235,7 @@ class Schedule:
         """The schedule that `to_json` saved, for the same graph or one with the same operators in the same order."""
         if not isinstance(backend, HasGraph):
             raise ScheduleError(f"from_json: expected a Backend, such as Backend(graph); got {brief(backend)}")
-        try:
-            document = json.loads(text.removeprefix("\ufeff") if isinstance(text, str) else text)
-        except (ValueError, TypeError, RecursionError) as problem:
-            raise ScheduleError(f"a schedule must be JSON: {problem}") from None
+        document = read_json(text, "a schedule", ScheduleError)
         if isinstance(document, dict) and document.get("version") != FORMAT_VERSION:
             raise ScheduleError(
                 f"the schedule has format version {brief(document.get('version'))}; this Tilery reads {FORMAT_VERSION}"

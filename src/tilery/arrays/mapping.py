@@ -1,0 +1,70 @@
+"""Maps files into memory without keeping a descriptor open."""
+
+import ctypes
+import mmap
+import os
+import sys
+from functools import cache
+from typing import Any
+
+import numpy as np
+
+from tilery.dtypes import Array
+
+_MAP_FIXED = 0x10
+_MAP_NORESERVE = 0x4000 if sys.platform == "linux" else 0
+"""Without it, Linux refuses a private mapping that is larger than memory."""
+
+
+class _FileBytes:
+    """The owner at the end of every mapped array's chain of bases."""
+
+    def __init__(self, pages: mmap.mmap, offset: int, nbytes: int) -> None:
+        self.pages = pages
+        self.start = ctypes.addressof(ctypes.c_char.from_buffer(pages))
+        data = (self.start + offset, False)
+        self.__array_interface__ = {"version": 3, "typestr": "|u1", "shape": (nbytes,), "data": data}
+
+
+def map_bytes(descriptor: int, offset: int, nbytes: int, *, shared: bool = False) -> Array:
+    """Writes reach the file only if the mapping is `shared`. Raises OSError if the system refuses.
+
+    Python's own file mappings each keep a descriptor, so the file is placed over an anonymous one. That still
+    unmaps the pages when the last view goes.
+    """
+    lead = offset % mmap.ALLOCATIONGRANULARITY
+    owner = _FileBytes(mmap.mmap(-1, lead + nbytes, flags=mmap.MAP_PRIVATE | _MAP_NORESERVE), lead, nbytes)
+    protection = mmap.PROT_READ | mmap.PROT_WRITE
+    flags = (mmap.MAP_SHARED if shared else mmap.MAP_PRIVATE) | _MAP_FIXED | _MAP_NORESERVE
+    if _system_mmap()(owner.start, lead + nbytes, protection, flags, descriptor, offset - lead) != owner.start:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    return np.asarray(owner)
+
+
+def is_mapped(array: Array) -> bool:
+    return _owner(array) is not None
+
+
+def release_pages(region: Array) -> None:
+    """Takes the pages that lie wholly inside some mapped, unwritten bytes out of the resident memory."""
+    owner = _owner(region)
+    assert owner is not None
+    start = region.ctypes.data - owner.start
+    first, last = start + -start % mmap.PAGESIZE, (start + region.nbytes) // mmap.PAGESIZE * mmap.PAGESIZE
+    if first < last:
+        owner.pages.madvise(mmap.MADV_DONTNEED, first, last - first)
+
+
+def _owner(array: Array) -> _FileBytes | None:
+    base: Any = array
+    while isinstance(base, np.ndarray):
+        base = base.base
+    return base if isinstance(base, _FileBytes) else None
+
+
+@cache
+def _system_mmap() -> Any:
+    function = ctypes.CDLL(None, use_errno=True).mmap
+    function.argtypes = [ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ctypes.c_int64]
+    function.restype = ctypes.c_void_p
+    return function

@@ -1,0 +1,69 @@
+"""Allocates host arrays, counts them, and walks them in pieces of bounded size."""
+
+import ctypes
+import math
+import weakref
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from tilery.dtypes import Array
+from tilery.errors import AllocationError
+from tilery.target import CACHE_LINE, KIB
+
+PIECE_BYTES = 1024 * KIB
+
+_counted: dict[int, int] = {}
+"""Bytes by the id of their owner. A sum under a lock would deadlock when a collection starts inside it."""
+
+
+def aligned_empty(shape: tuple[int, ...], dtype: np.dtype[Any], what: str, *, zeroed: bool = False) -> Array:
+    """A new array that starts on a cache line, so that no vector straddles two."""
+    nbytes = math.prod(shape) * dtype.itemsize
+    try:
+        memory = (np.zeros if zeroed else np.empty)(nbytes + CACHE_LINE, np.uint8)
+    except MemoryError:
+        raise AllocationError(f"cannot allocate {nbytes:,} bytes for {what}") from None
+    offset = -ctypes.addressof(ctypes.c_char.from_buffer(memory.data)) % CACHE_LINE
+    return np.ndarray(shape, dtype, memory, offset)
+
+
+def aligned_copy(array: Array, what: str) -> Array:
+    """In C order and the host's byte order."""
+    copy = aligned_empty(array.shape, array.dtype if array.dtype.isnative else array.dtype.newbyteorder(), what)
+    copy[...] = array
+    return copy
+
+
+def count_while_alive(array: Array) -> None:
+    """Adds a result of `aligned_empty` to the used memory, for as long as any view of it exists."""
+    _counted[id(array.base)] = array.nbytes
+    weakref.finalize(array.base, _counted.pop, id(array.base))
+
+
+def get_used_memory() -> int:
+    """The bytes of the live arrays from `create_array` and `init_array`."""
+    return sum(_counted.copy().values())
+
+
+def piece_indices(shape: tuple[int, ...], itemsize: int) -> Iterator[tuple[Any, ...]]:
+    """Indices of views that cover an array in logical order, each small enough to be copied in cache."""
+    axis = next(axis for axis in range(len(shape) + 1) if math.prod(shape[axis:]) * itemsize <= PIECE_BYTES)
+    if axis == 0:
+        yield (...,)
+        return
+    step = PIECE_BYTES // (math.prod(shape[axis:]) * itemsize)
+    for outer in np.ndindex(shape[: axis - 1]):
+        for start in range(0, shape[axis - 1], step):
+            yield (*outer, slice(start, start + step))
+
+
+def pieces(array: Array) -> Iterator[Array]:
+    return (array[index] for index in piece_indices(array.shape, array.itemsize))
+
+
+def bytes_of(array: Array) -> Array:
+    """A flat view of a contiguous array's bytes."""
+    assert array.flags.c_contiguous
+    return array.reshape(-1).view(np.uint8)

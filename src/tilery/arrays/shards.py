@@ -1,0 +1,77 @@
+"""Finds a model's files: a folder leads to an index or a single file, and an index to shards."""
+
+import json
+import os
+import stat
+from dataclasses import dataclass
+from pathlib import Path, PurePosixPath
+from typing import Any
+
+from tilery.arrays.header import MAX_HEADER_BYTES
+from tilery.arrays.impostors import SNIFFED_BYTES, identify
+from tilery.arrays.sources import OpenFile
+from tilery.documents import read_json
+from tilery.errors import TensorFileError, brief, choices
+
+_CANDIDATES = ("model.safetensors.index.json", "model.safetensors", "*.safetensors.index.json", "*.safetensors")
+_OTHER_WEIGHTS = ("*.bin", "*.pt", "*.pth", "*.ckpt", "*.gguf")
+
+
+@dataclass(frozen=True)
+class Index:
+    shard_of: dict[str, Path]
+    metadata: dict[str, str]
+
+
+def model_file(folder: Path) -> Path:
+    """Other formats come last, so that opening one says what it is."""
+    for pattern in (*_CANDIDATES, *_OTHER_WEIGHTS):
+        found = sorted(path for path in folder.glob(pattern) if not path.name.startswith("."))
+        if len(found) > 1 and pattern in _CANDIDATES:
+            names = choices(path.name for path in found[:3])
+            raise TensorFileError(f"{folder}: it has {len(found)} files such as {names} and no one index; name one")
+        if found:
+            return found[0]
+    raise TensorFileError(f"{folder}: this folder has no {_CANDIDATES[0]} and no .safetensors file")
+
+
+def is_index(file: OpenFile) -> bool:
+    """By name or content. The upper bytes of a header's length are zero, which no JSON text has."""
+    if not stat.S_ISREG(file.status.st_mode):
+        return False
+    start = os.pread(file.descriptor, 8, 0)
+    return file.path.suffix.lower() == ".json" or (start.lstrip().startswith(b"{") and 0 not in start)
+
+
+def read_index(file: OpenFile) -> Index:
+    try:
+        if impostor := identify(os.pread(file.descriptor, SNIFFED_BYTES, 0)):
+            raise TensorFileError(f"this is not an index of shards but {impostor}")
+        if file.status.st_size > MAX_HEADER_BYTES:
+            raise TensorFileError(f"an index has at most {MAX_HEADER_BYTES:,} bytes, got {file.status.st_size:,}")
+        document = read_json(os.pread(file.descriptor, file.status.st_size, 0), "an index", TensorFileError)
+        return _index(document, Path(file.name).parent)
+    except TensorFileError as error:
+        raise TensorFileError(f"{file.name}: {error}") from None
+
+
+def _index(document: Any, folder: Path) -> Index:
+    weight_map = document.get("weight_map") if isinstance(document, dict) else None
+    if not isinstance(weight_map, dict) or not all(isinstance(shard, str) for shard in weight_map.values()):
+        raise TensorFileError(
+            f"this is JSON, but no index: that has a weight_map from tensors to file names; got {brief(document)}"
+        )
+    paths = {shard: _inside(folder, shard) for shard in dict.fromkeys(weight_map.values())}
+    metadata = document["metadata"] if isinstance(document.get("metadata"), dict) else {}
+    return Index(
+        {name: paths[shard] for name, shard in weight_map.items()},
+        {key: value if isinstance(value, str) else json.dumps(value) for key, value in metadata.items()},
+    )
+
+
+def _inside(folder: Path, shard: str) -> Path:
+    """Only the name is checked: in a Hugging Face cache every shard is a link that leaves the folder."""
+    name = PurePosixPath(shard)
+    if name.is_absolute() or ".." in name.parts or not name.parts or not shard.isprintable() or "\\" in shard:
+        raise TensorFileError(f"a shard must be a file inside the index's folder, got {brief(shard)}")
+    return folder / name

@@ -1,0 +1,48 @@
+"""What compiled code requires of each array that it is given."""
+
+import math
+from dataclasses import dataclass
+
+from tilery.arrays.memory import aligned_empty
+from tilery.dtypes import Array, DType
+from tilery.errors import ArgumentError
+
+
+@dataclass(frozen=True)
+class Parameter:
+    """A dense row-major array that a function takes."""
+
+    name: str
+    dtype: DType
+    shape: tuple[int, ...]
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.size
+
+    def empty(self) -> Array:
+        return aligned_empty(self.shape, self.dtype.numpy, repr(self.name))
+
+    def check(self, array: Array, role: str) -> None:
+        if array.shape != self.shape:
+            raise ArgumentError(f"{role} ({self.name!r}) must have shape {self.shape}, got {array.shape}")
+        if array.dtype != self.dtype.numpy and array.dtype.newbyteorder() != self.dtype.numpy:
+            raise ArgumentError(
+                f"{role} ({self.name!r}) must have dtype {self.dtype}, got {array.dtype}; "
+                "convert it, or build the graph with that dtype"
+            )
+
+    def accepts(self, array: Array) -> bool:
+        """Whether a checked array can be used in place."""
+        return array.flags.c_contiguous and array.flags.aligned and array.dtype.isnative
+
+    def dense(self, array: Array) -> Array:
+        """A checked array itself if that can be used, else a copy that can."""
+        if self.accepts(array):
+            return array if array.dtype is self.dtype.numpy else array.view(self.dtype.numpy)
+        return self.copy_of(array)
+
+    def copy_of(self, array: Array) -> Array:
+        copy = self.empty()
+        copy[...] = array
+        return copy
