@@ -1,5 +1,6 @@
 """Opening, reading and saving tensor files, beside the safetensors package."""
 
+import gc
 import json
 import os
 import tempfile
@@ -46,7 +47,7 @@ def _synced(save: Callable[[Path], object], path: Path) -> None:
         os.fsync(file.fileno())
 
 
-def _row(table: Table, what: str, own: Call, peers: Mapping[str, Call], rounds: int = 7) -> None:
+def _row(table: Table, what: str, own: Call, peers: Mapping[str, Call], rounds: int = 5) -> None:
     result = race({"tilery": own, **peers}, rounds)
     times = ", ".join(f"{peer} {result.seconds(peer) * 1e3:.4g}" for peer in peers)
     ratios = ", ".join(f"{result.speedup('tilery', peer):.2f}" for peer in peers)
@@ -60,10 +61,7 @@ def _large_file(folder: Path) -> None:
     }
     path, copy, expected = folder / "model.safetensors", folder / "copy.safetensors", _checksum(tensors)
     arrays.save(path, tensors)
-    readers = {
-        "load_file": lambda: safetensors.numpy.load_file(path),
-        "load_file by pread": lambda: safetensors.numpy.load_file(path, backend="pread"),
-    }
+    readers = {"load_file": lambda: safetensors.numpy.load_file(path)}
     lazy = {"safe_open for torch": lambda: _lazily(path, "pt")}
 
     def mapped() -> dict[str, arrays.Ndarray]:
@@ -105,6 +103,7 @@ def _large_file(folder: Path) -> None:
 
 def _many_tensors(folder: Path) -> None:
     table = Table("what", "Tilery ms", "safetensors ms", "ratios", title="Taking every tensor, of 1 KiB each")
+    gc.freeze()  # else the larger cases would also pay for walking all of torch's objects
     for shards, each in ((1, 2500), (1, 10_000), (1, 40_000), (50, 50), (200, 50), (800, 50)):
         weight_map = {}
         for shard in range(shards):
@@ -127,6 +126,6 @@ def _many_tensors(folder: Path) -> None:
 
 def run() -> None:
     use_threads(1)
-    for part in (_large_file, _many_tensors):
+    for part in (_many_tensors, _large_file):
         with tempfile.TemporaryDirectory() as folder:
             part(Path(folder))

@@ -20,7 +20,7 @@ STATISTICS = ("running_mean", "running_var", "weight", "bias")
 
 
 def download_weights() -> TensorFile:
-    """Mapped, so only the layers that are used are ever read."""
+    """Only the layers that are used are ever read."""
     return load(hf_hub_download("timm/resnet18.a1_in1k", "model.safetensors"))
 
 

@@ -1,7 +1,7 @@
 """The one table of element types."""
 
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import Any, Literal, TypeAlias, cast
 
 import numpy as np
@@ -99,11 +99,17 @@ MAX_ELEMENTS = 1 << 48
 
 def dtype_name(value: object) -> str:
     """The name of a type given as a string, a NumPy type or a torch type."""
-    if isinstance(value, type):
-        value = np.dtype(value)
-    if isinstance(value, np.dtype) and value == UINT4X32.numpy:
-        return UINT4X32.name
-    return value.name if isinstance(value, DType | np.dtype) else str(value).removeprefix("torch.")
+    if isinstance(value, DType):
+        return value.name
+    if isinstance(value, np.dtype | type):
+        return _numpy_name(np.dtype(value))
+    return str(value).removeprefix("torch.")
+
+
+@lru_cache
+def _numpy_name(dtype: np.dtype[Any]) -> str:
+    """NumPy takes microseconds to spell one."""
+    return UINT4X32.name if dtype == UINT4X32.numpy else dtype.name
 
 
 def as_dtype(value: object) -> DType:

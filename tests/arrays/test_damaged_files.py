@@ -54,7 +54,7 @@ def written_by(save):
 
 CASES = {
     "it is empty": b"",
-    "truncated, at 5 bytes": VALID[:5],
+    "truncated: 5 bytes": VALID[:5],
     "truncated: its header": VALID[:40],
     "truncated: its data": VALID[:-1],
     "1 trailing bytes": VALID + b"\0",

@@ -53,12 +53,13 @@ def test_both_directions_bit_for_bit(path, dtype):
 
 @pytest.mark.parametrize("model", ["sentence-transformers/all-MiniLM-L6-v2", "timm/resnet18.a1_in1k"])
 def test_published_models(model, path):
+    """The ResNet's data start at byte 10,838, so only its saved copy maps."""
     original = downloaded(model)
     expected, loaded = safetensors.numpy.load_file(original), A.load(original)
     assert loaded.keys() == expected.keys()
     assert all(same_bits(loaded[name], array) for name, array in expected.items())
-    assert all(nd.is_mapped for nd in loaded.values() if nd.dims)
     A.save(path, loaded, loaded.metadata)
+    assert all(nd.is_mapped for nd in A.load(path).values() if nd.dims)
     assert all(same_bits(array, expected[name]) for name, array in safetensors.numpy.load_file(path).items())
 
 

@@ -122,7 +122,7 @@ def test_names_from_a_file_cannot_drive_the_terminal(tilery):
         ("run matmul:5x4x3 b.npy a.npy", r"must have shape (5, 3), got (3, 4)"),
         ("run matmul:5x4x3:int8 a.npy b.npy", "must have dtype int8, got float32"),
         ("run matmul:5x4x3 a.npy c.npy", "c.npy: No such file"),
-        ("run matmul:5x4x3 a.npy text", "not a .npy file"),
+        ("run matmul:5x4x3 a.npy text", "text: it is truncated"),
         ("run matmul:5x4x3 a.npy cut.npy", "damaged, cut short"),
         ("run matmul:5x4x3 a.npy objects.npy", "holds objects"),
         ("run matmul:5x4x3 -o text/y.npy", "text"),

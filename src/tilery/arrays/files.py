@@ -18,7 +18,7 @@ from tilery.arrays.shards import is_index, model_file, read_index
 from tilery.arrays.sources import ClosedFile, MappedFile, OpenFile, Source
 from tilery.dtypes import Array, DType, as_stored_dtype
 from tilery.errors import ArgumentError, TensorFileError, brief
-from tilery.storage import replacing
+from tilery.storage import replacing, reserve
 
 MAX_OPEN_SHARDS = 16
 
@@ -44,13 +44,12 @@ class Stored:
 
     @property
     def maps(self) -> bool:
-        dtype = self.entry.dtype
-        can_map = isinstance(self.source, MappedFile) and not isinstance(dtype, str)
+        can_map = isinstance(self.source, MappedFile) and not isinstance(self.entry.dtype, str)
         return can_map and would_map(self.dtype, self.entry.dims, self.entry.offset)
 
     def ingest(self, margins: Margins | None = None) -> Ndarray:
         dims = self.entry.dims if margins is None else padded_dims(self.entry.dims, margins)
-        return ingest(self.source, self.entry.offset, self.dtype, dims, margins, self.maps)[0]
+        return ingest(self.source, self.entry.offset, self.dtype, dims, margins, isinstance(self.source, MappedFile))[0]
 
 
 @dataclass(frozen=True)
@@ -173,6 +172,7 @@ def write_tensors(file: BinaryIO, tensors: Mapping[str, Array | Stored], metadat
         for name, tensor in tensors.items()
     }
     header, order = lay_out(entries, metadata)
+    reserve(file, len(header) + sum(entry.nbytes for entry in entries.values()))
     file.write(header)
     for name in order:
         tensor = tensors[name]

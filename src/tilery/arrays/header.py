@@ -75,7 +75,7 @@ def _header_text(file: Descriptor) -> str:
     if not is_plausible and (impostor := identify(start)):
         raise TensorFileError(f"this is not a safetensors file but {impostor}")
     if size < _LENGTH_BYTES:
-        raise TensorFileError(f"it is {'truncated' if size else 'empty'}, at {size} bytes; download it again")
+        raise TensorFileError(f"it is {'truncated' if size else 'empty'}: {size} bytes are no safetensors file")
     if length > MAX_HEADER_BYTES:
         raise TensorFileError(
             f"this is not a safetensors file: it starts with {start[:32]!r}, which would be a header length "

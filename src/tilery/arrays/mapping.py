@@ -14,16 +14,19 @@ from tilery.dtypes import Array
 _MAP_FIXED = 0x10
 _MAP_NORESERVE = 0x4000 if sys.platform == "linux" else 0
 """Without it, Linux refuses a private mapping that is larger than memory."""
+_HUGE_PAGE = 2 << 20
 
 
 class _FileBytes:
     """The owner at the end of every mapped array's chain of bases."""
 
-    def __init__(self, pages: mmap.mmap, offset: int, nbytes: int) -> None:
-        self.pages = pages
-        self.start = ctypes.addressof(ctypes.c_char.from_buffer(pages))
-        data = (self.start + offset, False)
-        self.__array_interface__ = {"version": 3, "typestr": "|u1", "shape": (nbytes,), "data": data}
+    def __init__(self, offset: int, nbytes: int) -> None:
+        """A large region lies as far into a huge page as it does in the file, so that it can be mapped by those."""
+        grain = _HUGE_PAGE if nbytes >= _HUGE_PAGE else mmap.ALLOCATIONGRANULARITY
+        self.pages = mmap.mmap(-1, nbytes + grain, flags=mmap.MAP_PRIVATE | _MAP_NORESERVE)
+        self.start = ctypes.addressof(ctypes.c_char.from_buffer(self.pages))
+        self.address = self.start + (offset - self.start) % grain
+        self.__array_interface__ = {"version": 3, "typestr": "|u1", "shape": (nbytes,), "data": (self.address, False)}
 
 
 def map_bytes(descriptor: int, offset: int, nbytes: int, *, shared: bool = False) -> Array:
@@ -32,11 +35,10 @@ def map_bytes(descriptor: int, offset: int, nbytes: int, *, shared: bool = False
     Python's own file mappings each keep a descriptor, so the file is placed over an anonymous one. That still
     unmaps the pages when the last view goes.
     """
-    lead = offset % mmap.ALLOCATIONGRANULARITY
-    owner = _FileBytes(mmap.mmap(-1, lead + nbytes, flags=mmap.MAP_PRIVATE | _MAP_NORESERVE), lead, nbytes)
-    protection = mmap.PROT_READ | mmap.PROT_WRITE
+    owner, lead = _FileBytes(offset, nbytes), offset % mmap.ALLOCATIONGRANULARITY
+    page, protection = owner.address - lead, mmap.PROT_READ | mmap.PROT_WRITE
     flags = (mmap.MAP_SHARED if shared else mmap.MAP_PRIVATE) | _MAP_FIXED | _MAP_NORESERVE
-    if _system_mmap()(owner.start, lead + nbytes, protection, flags, descriptor, offset - lead) != owner.start:
+    if _system_mmap()(page, lead + nbytes, protection, flags, descriptor, offset - lead) != page:
         raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
     return np.asarray(owner)
 

@@ -55,8 +55,8 @@ def render_array(
 
 
 def default_indices(rank: int) -> Dims:
-    """The last two axes make the inner rectangle, the three before them spread around it, and the rest are 0."""
-    roles = (*[0] * rank, SCREENS, OUTER_ROWS, OUTER_COLUMNS, INNER_ROWS, INNER_COLUMNS)
+    """The last two axes make the inner rectangle, the two before them go down the page, and the rest are 0."""
+    roles = (*[0] * rank, SCREENS, OUTER_ROWS, INNER_ROWS, INNER_COLUMNS)
     return roles[len(roles) - rank :]
 
 

@@ -36,7 +36,7 @@ def file_text(contents: Contents) -> str:
 def tensor_report(contents: Contents, name: str) -> dict[str, Any]:
     stored = _find(contents, name)
     nd = stored.ingest()
-    rendering = render_array(nd, default_indices(nd.ndim), entries_per_axis=6, prefix=name)
+    rendering = render_array(nd, default_indices(nd.ndim), entries_per_axis=6 if nd.ndim <= 2 else 4, prefix=name)
     return _described(stored) | asdict(NonFinite.of(nd.numpy())) | {"rendering": rendering}
 
 

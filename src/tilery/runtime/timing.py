@@ -28,7 +28,7 @@ def race(contestants: Mapping[str, Callable[[], object]], rounds: int = 11, turn
     samples: dict[str, list[float]] = {name: [] for name in contestants}
     for _ in range(rounds):
         for name, call in contestants.items():
-            calls = _call_for(call, turn_seconds / 2) * 2
+            calls = _call_for(call, turn_seconds / 2) * 2 - 1
             start = time.perf_counter()
             for _ in range(calls):
                 call()
