@@ -7,6 +7,9 @@ from typing import Any
 
 from tilery.errors import brief, choices
 
+MAX_JSON_VALUES = 4_000_000
+"""Counted by commas. Parsed, a value takes fifty times the bytes that it may take as text."""
+
 
 def read_yaml(text: str | bytes, error: type[Exception]) -> Any:
     from tilery import yaml_text  # PyYAML would be a tenth of Tilery's import time
@@ -29,6 +32,11 @@ def read_json(text: str | bytes, what: str, error: type[Exception]) -> Any:
             raise KeyError(Counter(key for key, _ in pairs).most_common(1)[0][0])
         return members
 
+    if (
+        isinstance(text, str | bytes)
+        and (text.count(",") if isinstance(text, str) else text.count(b",")) > MAX_JSON_VALUES
+    ):
+        raise error(f"{what} may have at most {MAX_JSON_VALUES:,} values")
     try:
         text = text.removeprefix("\ufeff") if isinstance(text, str) else text
         return json.loads(text, object_pairs_hook=without_repeats)

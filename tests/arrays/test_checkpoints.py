@@ -65,6 +65,18 @@ def test_appending_keeps_the_others_even_from_several_threads(path):
     assert same_bits(checkpoint["w"], np.pad(LOGICAL, PADDING))
 
 
+def test_padding_survives_saving_again_and_sharding(path):
+    first, second, third = (path.with_name(name) for name in "abc")
+    checkpoint = A.load_checkpoint(path)
+    A.save(first, A.load(path))
+    A.save_checkpoint(second, checkpoint)
+    A.save(third, checkpoint)
+    assert all(same_bits(A.load_checkpoint(each)["w"], checkpoint["w"]) for each in (first, second, third))
+    A.save_checkpoint(second, {"v": np.ones(4)}, {"v": [(1, 1)]})
+    (index := path.with_name("index.json")).write_text('{"weight_map": {"w": "a", "v": "b"}}')
+    assert A.load_checkpoint(index).padding == {"w": PADDING, "v": ((1, 1),)}
+
+
 def test_a_later_version_is_refused_and_not_overwritten(path):
     A.save(path, {"w": LOGICAL}, {"tilery.checkpoint_version": "2"})
     for action in (A.load_checkpoint, lambda path: A.save_checkpoint(path, {}, append=True)):

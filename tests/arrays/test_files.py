@@ -1,5 +1,6 @@
 """Safetensors files, against the package that defines the format."""
 
+import copy
 import json
 import os
 import signal
@@ -130,7 +131,7 @@ def test_a_killed_save_leaves_the_old_file_and_the_next_save_its_draft(path):
     A.save(path, {"x": np.arange(3)})
     process = python(
         f"""
-        import os, numpy as np, tilery.arrays.files as files
+        import os, numpy as np, tilery.arrays.writing as files
         write = files.write_payload
         files.write_payload = lambda array, file: (write(array, file), os.kill(os.getpid(), 9))
         files.save({str(path)!r}, {{"x": np.ones(100_000), "y": np.ones(100_000)}})
@@ -205,6 +206,22 @@ def test_many_tensors_and_shards_need_few_descriptors_and_mappings(tmp_path, mma
         print(open("/proc/self/maps").read().count(".safetensors") if os.path.exists("/proc") else 0)
         """)
     assert int(mappings) <= 200 * mmap
+
+
+def test_one_shard_of_several_is_no_model(tmp_path):
+    A.save(tmp_path / "model-00001-of-00010.safetensors", {"x": np.ones(1)})
+    with pytest.raises(tilery.TensorFileError, match="download the rest"):
+        A.load(tmp_path)
+
+
+def test_an_open_file_is_not_copied_and_notices_being_rewritten(path):
+    A.save(path, {"x": np.ones(3)})
+    loaded = A.load(path, mmap=False)
+    with pytest.raises(TypeError, match="cannot be copied"):
+        copy.deepcopy(loaded)
+    path.write_bytes(bytes(999))
+    with pytest.raises(tilery.TensorFileError, match="was rewritten"):
+        loaded["x"]
 
 
 def test_a_shard_that_was_closed_and_replaced_is_noticed(tmp_path):

@@ -132,6 +132,7 @@ def test_conversion_covers_an_array_of_many_pieces():
         (lambda: A.create_array("int8", (2, 2), [(1, 1)]), "pair for each of the 2 axes"),
         (lambda: A.create_array("int8", (2,), [(2, 1)]), "smaller than the padding"),
         (lambda: A.create_array("int8", (4,), [(1, 1)], 0.5), "pad_value must be a number that int8 can hold"),
+        (lambda: A.create_array("float8_e4m3fn", (4,), [(1, 1)], -np.inf), "can hold, got -inf"),
         (lambda: A.init_array("uint8", (2,), lambda index: 256), "each result of f"),
         (lambda: A.copy_with_padding(np.ones(3), np.ones(4), [(1, 1)]), "must equal the target's dims"),
         (lambda: A.copy_with_padding(np.ones(2, "f4"), np.ones(4), [(1, 1)]), "convert the source first"),

@@ -2,7 +2,7 @@
 
 from tilery.arrays.checkpoints import Checkpoint, load_checkpoint, restore_checkpoint, save_checkpoint
 from tilery.arrays.conversion import convert
-from tilery.arrays.files import TensorFile, load, save
+from tilery.arrays.files import TensorFile, load
 from tilery.arrays.memory import get_used_memory
 from tilery.arrays.ndarray import Ndarray, reshape
 from tilery.arrays.padded import copy_with_padding, count_logical_elems, create_array, init_array, payloads_equal
@@ -18,6 +18,7 @@ from tilery.arrays.payloads import (
 from tilery.arrays.rendering import int_dims_to_string, render_array, to_inline
 from tilery.arrays.shapes import adjust_idx_for_padding, compute_end_idx, linear_offset_of_idx
 from tilery.arrays.survey import log_debug_info
+from tilery.arrays.writing import save
 
 __all__ = [
     "Ndarray", "create_array", "init_array", "reshape", "convert", "get_used_memory",

@@ -5,20 +5,12 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from tilery.arrays.files import (
-    Contents,
-    FilePath,
-    Stored,
-    TensorFile,
-    named_arrays,
-    open_contents,
-    saving,
-    write_tensors,
-)
+from tilery.arrays.files import Contents, FilePath, Stored, TensorFile, open_contents
 from tilery.arrays.interchange import as_writable_array
 from tilery.arrays.ndarray import Ndarray
 from tilery.arrays.payloads import ingest_into
 from tilery.arrays.shapes import Margins, Padding, as_dims, as_margins, interior, padded_dims
+from tilery.arrays.writing import named_arrays, saving, write_tensors
 from tilery.documents import read_json
 from tilery.dtypes import Array, dtype_name
 from tilery.errors import ArgumentError, TensorFileError, brief
@@ -39,6 +31,11 @@ class Checkpoint(TensorFile):
         """Of the tensors that have margins."""
         return dict(self._padding)
 
+    @property
+    def metadata(self) -> dict[str, str]:
+        """Without the padding, which would be added to these arrays a second time."""
+        return {key: value for key, value in super().metadata.items() if key != _PADDING_KEY}
+
     def _read(self, stored: Stored) -> Ndarray:
         return stored.ingest(self._padding.get(stored.name))
 
@@ -48,7 +45,9 @@ def save_checkpoint(
 ) -> None:
     """`padding` maps a name to that tensor's margins. `append` keeps the file's other tensors and its metadata."""
     arrays = named_arrays(tensors, "save_checkpoint")
-    margins = _given_padding({} if padding is None else padding, arrays)
+    if padding is None:
+        padding = tensors.padding if isinstance(tensors, Checkpoint) else {}
+    margins = _given_padding(padding, arrays)
     logical: dict[str, Array | Stored] = {
         name: interior(array, margins.get(name), f"save_checkpoint: tensor {brief(name)}")
         for name, array in arrays.items()
@@ -110,6 +109,13 @@ def _given_padding(padding: Mapping[str, Padding], arrays: Mapping[str, Array]) 
 
 
 def _stored_padding(contents: Contents) -> dict[str, Margins]:
+    if contents.shards:
+        return {
+            name: margins
+            for shard in contents.shards
+            for name, margins in _stored_padding(shard).items()
+            if contents.tensors.get(name) is shard.tensors[name]
+        }
     version = contents.metadata.get(_VERSION_KEY, str(FORMAT_VERSION))
     if version != str(FORMAT_VERSION):
         raise TensorFileError(

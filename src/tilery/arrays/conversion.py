@@ -1,4 +1,4 @@
-"""Converts arrays, and users' numbers, to an element type."""
+"""Converts arrays to another element type."""
 
 from typing import Any
 
@@ -8,9 +8,8 @@ from tilery import casting
 from tilery.arrays.interchange import as_stored_array
 from tilery.arrays.memory import aligned_empty, piece_indices
 from tilery.arrays.ndarray import Ndarray
-from tilery.config import as_integer
 from tilery.dtypes import FLOAT64, UINT4X32, Array, DType, as_stored_dtype
-from tilery.errors import ArgumentError, brief
+from tilery.errors import ArgumentError
 
 _SPARE_BITS = 64 - (FLOAT64.fraction_bits + 1)
 
@@ -51,36 +50,3 @@ def _as_odd_float64(integers: Array) -> Array:
     dropped = integers & ((1 << _SPARE_BITS) - 1)
     sticky = (integers - dropped) | ((dropped != 0).astype(integers.dtype) << _SPARE_BITS)
     return np.where(np.abs(integers.astype(np.float64)) < 2.0**53, integers, sticky).astype(np.float64)
-
-
-def as_elements(values: list[Any], dtype: DType, what: str) -> Array:
-    """Floats round once; a value that an integer type cannot hold exactly is an error."""
-    if dtype is UINT4X32:
-        return np.frombuffer(b"".join(_opaque_bytes(value, what) for value in values), dtype.numpy)
-    numbers = [_number(value, dtype, what) for value in values]
-    return casting.convert(np.array(numbers, np.float64), dtype) if dtype.is_float else np.array(numbers, dtype.numpy)
-
-
-def _number(value: Any, dtype: DType, what: str) -> int | float:
-    try:
-        if not isinstance(value, str | bytes):
-            if dtype.is_float:
-                return float(value)
-            if dtype.lowest <= int(value) <= dtype.highest and int(value) == value:
-                return int(value)
-    except (TypeError, ValueError, OverflowError):
-        pass
-    raise ArgumentError(f"{what} must be a number that {dtype} can hold, got {brief(value)}")
-
-
-def _opaque_bytes(value: Any, what: str) -> bytes:
-    number = as_integer(value)
-    if number is not None and 0 <= number < 1 << UINT4X32.bits:
-        return number.to_bytes(UINT4X32.size, "little")
-    raw = value.tobytes() if isinstance(value, np.void) else value
-    if isinstance(raw, bytes) and len(raw) == UINT4X32.size:
-        return raw
-    words = [as_integer(word) for word in value] if isinstance(value, tuple | list | np.ndarray) else []
-    if len(words) == 4 and all(word is not None and 0 <= word < 1 << 32 for word in words):
-        return np.array(words, "<u4").tobytes()
-    raise ArgumentError(f"{what} must be 16 bytes, four uint32 or a 128-bit number, got {brief(value)}")

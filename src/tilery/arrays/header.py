@@ -11,7 +11,7 @@ from typing import Any
 from tilery.arrays.impostors import SNIFFED_BYTES, identify
 from tilery.arrays.shapes import Dims, as_dims
 from tilery.arrays.sources import Descriptor
-from tilery.documents import read_json
+from tilery.documents import MAX_JSON_VALUES, read_json
 from tilery.dtypes import STORED_DTYPES, UINT4X32, UINT32, DType
 from tilery.errors import ArgumentError, TensorFileError, brief
 from tilery.target import CACHE_LINE
@@ -173,6 +173,7 @@ def lay_out(entries: Mapping[str, Entry], metadata: Mapping[str, str]) -> tuple[
     for name in order:
         entry = entries[name]
         dtype, dims = (UINT32, (*entry.dims, 4)) if entry.dtype is UINT4X32 else (entry.dtype, entry.dims)
+        as_dims(dims, f"the stored shape of {brief(name)}")
         tag = dtype if isinstance(dtype, str) else _TAGS[dtype]
         document[name] = {"dtype": tag, "shape": dims, "data_offsets": (end, end := end + entry.nbytes)}
     try:
@@ -181,6 +182,9 @@ def lay_out(entries: Mapping[str, Entry], metadata: Mapping[str, str]) -> tuple[
         culprit = problem.object[max(0, problem.start - 20) : problem.end]
         raise ArgumentError(f"names and metadata must be valid Unicode, but one has {culprit!r}") from None
     text += b" " * (-(_LENGTH_BYTES + len(text)) % CACHE_LINE)
-    if len(text) > MAX_HEADER_BYTES:
-        raise ArgumentError(f"names and metadata take {len(text):,} bytes; the format allows {MAX_HEADER_BYTES:,}")
+    if len(text) > MAX_HEADER_BYTES or text.count(b",") > MAX_JSON_VALUES:
+        raise ArgumentError(
+            f"the header would have {len(text):,} bytes and {text.count(b','):,} values; "
+            f"the limits are {MAX_HEADER_BYTES:,} and {MAX_JSON_VALUES:,}"
+        )
     return len(text).to_bytes(_LENGTH_BYTES, "little") + text, order

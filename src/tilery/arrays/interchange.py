@@ -39,8 +39,9 @@ def as_stored_array(value: Any, role: str) -> Array:
 
 def as_writable_array(value: Any, role: str) -> Array:
     """`as_stored_array`, where writing to the result changes `value`."""
-    array = as_stored_array(value, role)
-    if array is not value and array.flags.owndata:
+    array: Array = value.array_for_writing() if hasattr(value, "array_for_writing") else as_array(value, role)
+    as_stored_dtype(array.dtype, role)
+    if (array is not value and array.flags.owndata) or (hasattr(value, "is_neg") and value.is_neg()):
         raise ArgumentError(f"{role} must be an array that can be written in place, got {type(value).__name__}")
     if not array.flags.writeable:
         raise ArgumentError(f"{role} is read-only")

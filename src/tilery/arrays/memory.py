@@ -13,6 +13,8 @@ from tilery.errors import AllocationError
 from tilery.target import CACHE_LINE, KIB
 
 PIECE_BYTES = 1024 * KIB
+WORTH_ALIGNING = 16 * KIB
+"""For a smaller result, finding a cache line takes longer than it saves."""
 
 _counted: dict[int, int] = {}
 """Bytes by the id of their owner. A sum under a lock would deadlock when a collection starts inside it."""
@@ -34,6 +36,11 @@ def aligned_copy(array: Array, what: str) -> Array:
     copy = aligned_empty(array.shape, array.dtype if array.dtype.isnative else array.dtype.newbyteorder(), what)
     copy[...] = array
     return copy
+
+
+def is_dense(array: Array) -> bool:
+    """Whether compiled code can use it in place."""
+    return array.flags.c_contiguous and array.flags.aligned and array.dtype.isnative
 
 
 def count_while_alive(array: Array) -> None:

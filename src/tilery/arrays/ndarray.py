@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -11,7 +11,7 @@ import numpy as np
 from tilery.arrays.dlpack import to_capsule
 from tilery.arrays.interchange import as_stored_array
 from tilery.arrays.mapping import is_mapped
-from tilery.arrays.memory import aligned_copy
+from tilery.arrays.memory import aligned_copy, is_dense
 from tilery.arrays.shapes import Dims, as_dims
 from tilery.dtypes import Array, dtype_name
 from tilery.errors import ArgumentError
@@ -24,8 +24,7 @@ class Ndarray:
 
     def __init__(self, data: Any) -> None:
         array = as_stored_array(data, "an Ndarray's data")
-        is_usable = array.flags.c_contiguous and array.flags.aligned and array.dtype.isnative
-        self._array = array.view() if is_usable else aligned_copy(array, "an Ndarray")
+        self._array = array.view() if is_dense(array) else aligned_copy(array, "an Ndarray")
 
     @property
     def dims(self) -> Dims:
@@ -70,6 +69,18 @@ class Ndarray:
 
     def __len__(self) -> int:
         return len(self._array)
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(self._array)
+
+    def __bool__(self) -> bool:
+        return bool(self._array)
+
+    def __int__(self) -> int:
+        return int(self._array)
+
+    def __float__(self) -> float:
+        return float(self._array)
 
     def __getitem__(self, index: Any) -> Any:
         return self._array[index]

@@ -6,11 +6,12 @@ from typing import Any
 
 import numpy as np
 
-from tilery.arrays.conversion import as_elements
+from tilery.arrays.elements import as_elements
 from tilery.arrays.interchange import as_stored_array, as_writable_array
 from tilery.arrays.memory import aligned_empty, bytes_of, count_while_alive, pieces
 from tilery.arrays.ndarray import Ndarray
 from tilery.arrays.shapes import Dims, Padding, as_dims, interior
+from tilery.config import as_integer
 from tilery.dtypes import Array, as_stored_dtype, dtype_name
 from tilery.errors import ArgumentError
 
@@ -34,10 +35,12 @@ def init_array(dtype: Any, dims: Sequence[int], f: Callable[[Dims], Any], paddin
 def _created(dtype: Any, dims: Sequence[int], padding: Padding, pad_value: Any, what: str) -> Ndarray:
     element = as_stored_dtype(dtype, what)
     array = aligned_empty(as_dims(dims, f"{what}: dims"), element.numpy, what, zeroed=True)
-    logical, margin = interior(array, padding, what), as_elements([pad_value], element, f"{what}: pad_value")
-    if logical.size < array.size and bytes_of(margin).any():
-        array[...] = margin
-        logical[...] = np.zeros((), element.numpy)
+    logical = interior(array, padding, what)
+    if as_integer(pad_value) != 0:
+        margin = as_elements([pad_value], element, f"{what}: pad_value")
+        if logical.size < array.size:
+            array[...] = margin
+            logical[...] = np.zeros((), element.numpy)
     count_while_alive(array)
     return Ndarray(array)
 

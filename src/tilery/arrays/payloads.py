@@ -16,7 +16,7 @@ from tilery.arrays.mapping import map_bytes
 from tilery.arrays.memory import aligned_empty, bytes_of, pieces
 from tilery.arrays.ndarray import Ndarray
 from tilery.arrays.shapes import Dims, Padding, as_dims, interior, logical_dims
-from tilery.arrays.sources import Descriptor, Source, Stream, descriptor_of
+from tilery.arrays.sources import Descriptor, Source, Stream, descriptor_of, name_of
 from tilery.config import whole_number
 from tilery.dtypes import Array, DType, as_stored_dtype
 from tilery.errors import ArgumentError, brief
@@ -48,6 +48,8 @@ def write_payload(nd: Ndarray | Array, file: Any, padding: Padding = None) -> in
         pending = bytes_of(np.ascontiguousarray(piece, stored)).data
         while pending:
             written = file.write(pending)  # an unbuffered file may take only a part
+            if written is None and isinstance(file, io.RawIOBase):
+                raise BlockingIOError(f"write_payload: {name_of(file)} is full, and does not block")
             pending = pending[len(pending) if written is None else written :]
     return values.nbytes
 
@@ -77,8 +79,12 @@ def map_file_array(dtype: Any, dims: Sequence[int], byte_offset: int, fd: Any, s
             f"map_file_array: {nbytes:,} bytes at offset {offset:,} cannot be mapped as {element}: the region must "
             f"be aligned to {element.size} bytes and not empty, and the host little-endian; ingest_payload decodes it"
         )
-    Descriptor(descriptor, _name_of(fd)).require(offset, nbytes)
-    return Ndarray(map_bytes(descriptor, offset, nbytes, shared=shared).view(element.numpy).reshape(sizes))
+    Descriptor(descriptor, name_of(fd)).require(offset, nbytes)
+    try:
+        return Ndarray(map_bytes(descriptor, offset, nbytes, shared=shared).view(element.numpy).reshape(sizes))
+    except PermissionError as problem:
+        needs = "reading and writing" if shared else "reading"
+        raise PermissionError(problem.errno, f"to be mapped, it must be open for {needs}", name_of(fd)) from None
 
 
 def ingest_payload(
@@ -95,7 +101,7 @@ def ingest_payload(
     offset = whole_number(byte_offset, "ingest_payload: byte_offset", 0, _MAX_OFFSET)
     _check_size(nbytes, logical_dims(sizes, padding, "ingest_payload"), element, "ingest_payload")
     descriptor = descriptor_of(file)
-    source = Stream(file, "ingest_payload") if descriptor is None else Descriptor(descriptor, _name_of(file))
+    source = Stream(file, "ingest_payload") if descriptor is None else Descriptor(descriptor, name_of(file))
     return ingest(source, offset, element, sizes, padding, mmap)
 
 
@@ -154,7 +160,3 @@ def _check_size(nbytes: int, logical: Dims, dtype: DType, what: str) -> None:
         raise ArgumentError(
             f"{what}: nbytes is {brief(nbytes)}, but the logical elements, {dtype}{list(logical)}, take {expected}"
         )
-
-
-def _name_of(file: Any) -> str:
-    return f"the file with descriptor {file}" if isinstance(file, int) else str(getattr(file, "name", "the file"))

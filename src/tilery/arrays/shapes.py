@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterable, Mapping, Sequence
+from itertools import islice
 from typing import Any, TypeAlias
 
 from tilery.config import as_integer, whole_number
@@ -19,9 +20,9 @@ Padding: TypeAlias = Sequence[Sequence[int]] | None
 def as_integers(values: Any, what: str, low: int = 0, error: type[Exception] = ArgumentError) -> Dims:
     """One whole number for each axis."""
     if isinstance(values, Iterable) and not isinstance(values, str | bytes | Mapping):
-        numbers = tuple(map(as_integer, values))
+        numbers = tuple(map(as_integer, islice(values, MAX_AXES + 1)))
         if len(numbers) > MAX_AXES:
-            raise error(f"{what} may have at most {MAX_AXES} axes, got {len(numbers)}")
+            raise error(f"{what} may have at most {MAX_AXES} axes")
         if all(number is not None and low <= number <= MAX_ELEMENTS for number in numbers):
             return numbers  # type: ignore[return-value]
     raise error(f"{what} must be a list of whole numbers from {low} to 2**48, got {brief(values)}")

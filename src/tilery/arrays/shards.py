@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import stat
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
@@ -30,6 +31,8 @@ def model_file(folder: Path) -> Path:
         if len(found) > 1 and pattern in _CANDIDATES:
             names = choices(path.name for path in found[:3])
             raise TensorFileError(f"{folder}: it has {len(found)} files such as {names} and no one index; name one")
+        if found and re.search(r"-\d+-of-0*(?!1\.)[1-9]\d*\.safetensors$", found[0].name):
+            raise TensorFileError(f"{folder}: it has only the shard {found[0].name} and no index; download the rest")
         if found:
             return found[0]
     raise TensorFileError(f"{folder}: this folder has no {_CANDIDATES[0]} and no .safetensors file")

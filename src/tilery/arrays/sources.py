@@ -7,7 +7,7 @@ import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 
@@ -47,6 +47,9 @@ class Source(ABC):
         if self.size is not None and offset + nbytes > self.size:
             raise self._cut_short(offset + nbytes, self.size)
 
+    def __reduce__(self) -> NoReturn:
+        raise ArgumentError(f"the open file {self.name} cannot be copied or pickled; pass its path, or dict(tensors)")
+
     def _cut_short(self, needed: int, size: int) -> TensorFileError:
         return TensorFileError(
             f"{self.name} is too short, or truncated: a payload ends at byte {needed:,}, and the file at {size:,}"
@@ -76,10 +79,17 @@ class OpenFile(Descriptor):
         weakref.finalize(self, os.close, descriptor)
         super().__init__(descriptor, str(path))
         self.path = path.absolute()
+        self.identity = _identity(self.status)
 
-    @property
-    def identity(self) -> tuple[int, ...]:
-        return self.status.st_dev, self.status.st_ino, self.status.st_size, self.status.st_mtime_ns
+    def read(self, target: Array, offset: int) -> int:
+        count = super().read(target, offset)
+        if _identity(os.fstat(self.descriptor)) != self.identity:
+            raise TensorFileError(f"{self.name} was rewritten after its header was read; load it again")
+        return count
+
+
+def _identity(status: os.stat_result) -> tuple[int, ...]:
+    return status.st_dev, status.st_ino, status.st_size, status.st_mtime_ns
 
 
 class MappedFile(Source):
@@ -119,7 +129,7 @@ class Stream(Source):
     def __init__(self, file: Any, what: str) -> None:
         if not hasattr(file, "readinto"):
             raise ArgumentError(f"{what}: expected a file opened in binary mode, got {brief(file)}")
-        super().__init__(str(getattr(file, "name", "the file")), None)
+        super().__init__(name_of(file), None)
         self._file, self._can_seek = file, file.seekable()
         self.position = file.tell() if self._can_seek else 0
         if isinstance(file, io.BytesIO):
@@ -135,11 +145,16 @@ class Stream(Source):
         return count
 
 
+def name_of(file: Any) -> str:
+    name = file if isinstance(file, int) else getattr(file, "name", "the file")
+    return f"the file with descriptor {name}" if isinstance(name, int) else str(name)
+
+
 def descriptor_of(file: Any) -> int | None:
     """With pending writes flushed. None if it has none, or as with gzip, one that holds other bytes."""
     if isinstance(file, int):
         return file
-    if isinstance(file, io.IOBase) and not isinstance(getattr(file, "raw", file), io.FileIO):
+    if isinstance(file, io.IOBase) and not (isinstance(getattr(file, "raw", file), io.FileIO) and file.seekable()):
         return None
     if hasattr(file, "flush"):
         file.flush()

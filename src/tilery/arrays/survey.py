@@ -40,7 +40,7 @@ def log_debug_info(nd: Ndarray, level: int = logging.DEBUG) -> None:
     """Logs to `tilery.arrays`. The array is not touched while that level is off."""
     if _log.isEnabledFor(level):
         array = as_stored_array(nd, "log_debug_info: nd")
-        first = f"first value {array.flat[0]!s}" if array.size else "no elements"
+        first = f"first value {array[(0,) * array.ndim]!s}" if array.size else "no elements"
         _log.log(
             level, "%s with dims %s, %s%s", dtype_name(array.dtype), array.shape, first, NonFinite.of(array).remark()
         )

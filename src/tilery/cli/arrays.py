@@ -1,6 +1,7 @@
 """Reads and writes the .npy and safetensors files that the command takes and gives."""
 
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Iterable, Sequence
 from contextlib import ExitStack
 from pathlib import Path
 
@@ -10,6 +11,7 @@ from tilery.arrays import load, save
 from tilery.dtypes import BFLOAT16, Array
 from tilery.errors import ArgumentError, choices
 from tilery.graph.graph import Graph
+from tilery.graph.node import Node
 from tilery.storage import replacing
 
 
@@ -24,6 +26,7 @@ def read_inputs(graph: Graph, paths: Sequence[Path]) -> list[Array]:
             raise ArgumentError(f"the input {node.name!r} is in both {holders[0]} and {holders[1]}")
         if holders:
             named[node] = files[holders[0]][node.name].numpy()
+    _check_names(named, "inputs")
     others = [node for node in graph.inputs_nodes if node not in named]
     if len(others) != len(positional):
         names = ", ".join(f"{node.name!r} ({node.type})" for node in others) or "none"
@@ -60,15 +63,24 @@ def _read_npy(path: Path, wanted_dtype: str | None) -> Array:
 
 def output_files(graph: Graph, paths: Sequence[Path]) -> list[Path]:
     """The file for each output. One safetensors file may take them all."""
-    if len(paths) == 1 and paths[0].suffix == ".safetensors":
+    if len(paths) == 1 and paths[0].suffix.lower() == ".safetensors":
         paths = [*paths] * len(graph.results)
-    arrays = [path.resolve() for path in paths if path.suffix != ".safetensors"]
+    arrays = [path.resolve() for path in paths if path.suffix.lower() != ".safetensors"]
     if len(paths) != len(graph.results) or len(set(arrays)) < len(arrays):
         raise ArgumentError(
             f"{graph.name} has {len(graph.results)} outputs; give -o with another file for each, "
             "or one .safetensors file"
         )
+    _check_names(
+        [node for node, path in zip(graph.results, paths, strict=True) if path.resolve() not in arrays], "outputs"
+    )
     return list(paths)
+
+
+def _check_names(nodes: Iterable[Node], role: str) -> None:
+    for name, count in Counter(node.name for node in set(nodes)).items():
+        if count > 1:
+            raise ArgumentError(f"{count} {role} are named {name!r}, so a safetensors file cannot hold them; use .npy")
 
 
 def write_outputs(graph: Graph, paths: Sequence[Path], arrays: Sequence[Array]) -> None:
@@ -76,7 +88,7 @@ def write_outputs(graph: Graph, paths: Sequence[Path], arrays: Sequence[Array]) 
     named: dict[Path, dict[str, Array]] = {}
     with ExitStack() as drafts:
         for node, path, array in zip(graph.results, paths, arrays, strict=True):
-            if path.suffix == ".safetensors":
+            if path.suffix.lower() == ".safetensors":
                 named.setdefault(path.resolve(), {})[node.name] = array
                 continue
             with drafts.enter_context(replacing(path)).open("wb") as file:

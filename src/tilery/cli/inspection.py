@@ -26,7 +26,10 @@ def file_text(contents: Contents) -> str:
     return "\n".join(
         [
             f"{printable(contents.name)}: {len(tensors):,} tensors, {total:,} bytes; {mapped:,} map without a copy",
-            *(f"  {printable(key)}: {printable(value)}" for key, value in contents.metadata.items()),
+            *(
+                f"  {printable(key)}: {printable(value[:200])}{'...' * (len(value) > 200)}"
+                for key, value in contents.metadata.items()
+            ),
             "",
             *aligned(rows, "<<<><"),
         ]
