@@ -6,7 +6,7 @@ import numpy as np
 import threadpoolctl
 import torch
 
-from benchmarks import convolution, gemm, operators, overheads, weights
+from benchmarks import convolution, gemm, npu, operators, overheads, weights
 from benchmarks.report import console
 from tilery.target import host
 
@@ -18,6 +18,7 @@ SUITES = {
     "operators": operators.breadth,
     "overheads": overheads.run,
     "weights": weights.run,
+    "npu": npu.run,
 }
 
 if unknown := [name for name in sys.argv[1:] if name not in SUITES]:

@@ -8,7 +8,7 @@ import tilery
 @pytest.fixture(scope="session", autouse=True)
 def _private_settings(tmp_path_factory):
     """Tests neither read nor fill the user's cache, and run the threaded path on any machine."""
-    for name in ("TILERY_CPU", "TILERY_DUMP", "TILERY_NUM_THREADS"):
+    for name in ("TILERY_CPU", "TILERY_DUMP", "TILERY_NUM_THREADS", "TILERY_CHECK"):
         os.environ.pop(name, None)
     os.environ["TILERY_CACHE_DIR"] = str(tmp_path_factory.mktemp("cache"))
 
@@ -16,3 +16,4 @@ def _private_settings(tmp_path_factory):
 @pytest.fixture(autouse=True)
 def _three_threads(_private_settings):
     tilery.set_num_threads(3)
+    tilery.runtime.set_current_device(None)

@@ -32,8 +32,16 @@ def test_a_pages_snippets_run_in_order(page, tmp_path, monkeypatch, capsys):
 def test_the_manual_names_everything_public():
     reference = "".join(page.read_text() for page in ROOT.glob("docs/*.md"))
     primitives = [name for name in dir(tilery.Scheduler) if not name.startswith("_")]
-    names = [*tilery.__all__, *tilery.op.__all__, *tilery.arrays.__all__, *primitives]
+    names = [*tilery.__all__, *tilery.op.__all__, *tilery.arrays.__all__, *tilery.runtime.__all__, *primitives]
     assert [name for name in names if not re.search(rf"\b{name}\b", reference)] == []
+
+
+@pytest.mark.parametrize(("name", "says"), [("distributed_matmul", "8 cores"), ("weight_arena", "moved 16,384 bytes")])
+def test_the_npu_examples(name, says, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("sys.argv", [name])
+    runpy.run_path(str(ROOT / "examples" / f"{name}.py"), run_name="__main__")
+    assert says in capsys.readouterr().out
 
 
 def test_pretrained_resnet_layers_match_torch_on_a_photograph():

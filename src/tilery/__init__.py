@@ -1,6 +1,6 @@
 """Tilery: a tensor compiler and runtime."""
 
-from tilery import arrays, op
+from tilery import arrays, op, runtime
 from tilery.backends.backend import Backend
 from tilery.backends.compiler import Compiler
 from tilery.backends.evaluation import Evaluator, Executor
@@ -12,6 +12,7 @@ from tilery.errors import (
     ArgumentError,
     CompileError,
     GraphError,
+    HostRuntimeError,
     ScheduleError,
     TensorFileError,
     TileryError,
@@ -26,9 +27,10 @@ from tilery.schedule.plan import DEFAULT_ROOT
 from tilery.schedule.scheduler import Schedule, Scheduler
 
 __all__ = [
-    "__version__", "op", "arrays", "compile", "load_graph", "set_num_threads", "get_num_threads", "DEFAULT_ROOT",
+    "__version__", "op", "arrays", "runtime",
+    "compile", "load_graph", "set_num_threads", "get_num_threads", "DEFAULT_ROOT",
     "TensorType", "ConstantTensorType", "Tensor", "Operator", "Operation", "Node", "Graph",
     "Backend", "Scheduler", "Schedule", "Compiler", "Module", "Evaluator", "Executor",
     "TileryError", "GraphError", "ScheduleError", "CompileError", "ArgumentError", "AllocationError",
-    "TensorFileError",
+    "TensorFileError", "HostRuntimeError",
 ]  # fmt: skip

@@ -26,6 +26,10 @@ def dump_folder() -> Path | None:
     return Path(folder) if folder else None
 
 
+def checks_writes() -> bool:
+    return os.environ.get("TILERY_CHECK", "") not in ("", "0")
+
+
 def default_cpu() -> str:
     return os.environ.get("TILERY_CPU") or "native"
 

@@ -31,6 +31,10 @@ class TensorFileError(TileryError, ValueError):
     """A tensor file is damaged, is something else, or lacks what was asked of it."""
 
 
+class HostRuntimeError(TileryError, RuntimeError):
+    """A kernel for the NPU cannot be loaded, was refused its arguments, or failed."""
+
+
 def choices(names: Iterable[object]) -> str:
     """Lists the legal values in an error message."""
     return ", ".join(map(repr, names)) or "none"

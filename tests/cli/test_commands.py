@@ -59,6 +59,14 @@ def test_run_takes_and_gives_tensors_by_name(tilery):
     assert "'w' is in both" in tilery("run net.yaml w.safetensors all.safetensors")[1]
 
 
+def test_outputs_of_one_name_do_not_share_a_file(tilery):
+    with O.graph() as builder:
+        x = O.tensor((5, 3), "float32")
+        O.relu(x, name="y"), O.exp(x, name="y")
+    builder.graph.dump("net.yaml")
+    assert "2 outputs are named 'y'" in tilery("run net.yaml a.npy -o y.safetensors")[1]
+
+
 def test_inspect_prints_a_files_text_as_text(tilery):
     name = "[red]\x1b[2J\n"
     save("m.safetensors", {"w": np.array([[1, np.nan, np.inf]], "f4"), name: np.int8(1)}, {"note": "\x1b]0;title\a"})
@@ -90,6 +98,15 @@ def test_explain(tilery, tmp_path):
         assert text in output
     (tmp_path / "plain.json").write_text(matmul_backend().get_scheduler().schedule().to_json())
     assert "not vectorised" in tilery("explain matmul:9x9x9 --schedule plain.json")[1]
+
+
+def test_devices(tilery):
+    report = json.loads(tilery("devices --json")[1])
+    assert [npu["cores"] for npu in report["npus"]] == [24, 36, 16, 32]
+    text = tilery("devices")[1]
+    assert report["cpu"]["name"] in text and "emulated" in text
+    assert ["ascend950", "c310", "36", "36", "248", "512", "64", "64", "256", "4"] in map(str.split, text.splitlines())
+    assert "emulated npu1" in tilery("explain matmul:200x200x200 --device npu1")[1]
 
 
 def test_export(tilery, tmp_path):

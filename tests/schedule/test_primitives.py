@@ -98,7 +98,7 @@ def test_a_fused_producer_computes_only_its_slice():
     s = Backend(graph_of(lambda x, w: O.conv2d(O.pad2d(x, 1), w), x, w)).get_scheduler()
     s.fuse_producer_at("h", 0)
     module = compiled(s, [x, w], references.conv2d(x, w, padding=((1, 1), (1, 1))))
-    assert module.build.artifact.shared_bytes == 3 * 32 * 4 * 4
+    assert module.build.image.artifact.shared_bytes == 3 * 32 * 4 * 4
 
 
 def test_unroll_vectorize_parallelize_and_prefetch_reach_the_machine_code():
@@ -217,7 +217,7 @@ def test_a_saved_schedule_of_version_1_opens_whole():
         (lambda s: (s.parallelize(["i"]), s.unroll({"i": 2})), "also unrolled"),
         (lambda s: s.unroll({"i": 0}), "factor of 'i' must be a whole number from 1"),
         (lambda s: s.pack_at("i", 2), "unknown input 2; the inputs are 0, 1"),
-        (lambda s: s.pack_at("i", 0, mtype="L0A"), "unknown mtype 'L0A'"),
+        (lambda s: s.pack_at("i", 0, mtype="L9"), "unknown mtype 'L9'"),
         (lambda s: (s.vectorize_reduction("k"), s.pack_at("k", 0)), "'k' is vectorised"),
         (lambda s: s.fuse_producer_at("i", 0), r"input 0 \('A'\) has no producer"),
         (lambda s: s.fuse_consumer_at("i"), "an output of the graph"),

@@ -23,7 +23,7 @@ def scheduled(seed):
     generator = random.Random(seed)
     case = random_case(generator)
     scheduler = Backend(case.graph).get_scheduler(default_node="N")
-    RandomSchedule(generator, scheduler, case)
+    RandomSchedule(generator, scheduler, case, with_mesh=seed % 3 == 2)
     return case, scheduler, generator
 
 

@@ -4,7 +4,7 @@ import itertools
 
 
 class RandomSchedule:
-    def __init__(self, random, scheduler, case):
+    def __init__(self, random, scheduler, case, with_mesh=False):
         self.random, self.scheduler = random, scheduler
         node = next(node for node in case.graph.nodes.values() if node.name == "N")
         self.operands = len(node.inputs)
@@ -13,7 +13,14 @@ class RandomSchedule:
         self.fusions = [("fuse_producer_at", place) for place in case.producers if random.random() < 0.6]
         self.fusions += [("fuse_consumer_at",)] * (case.has_consumer and random.random() < 0.6)
         chains = {dim: [(dim, extent)] for dim, extent in node.operation.dims.items()}
-        self.body("N", chains, depth=0, copies=1, threaded=False)
+        self.ranks = [type_.ndim for type_ in node.inputs_types]
+        self.memories, self.processors = {}, {}
+        if with_mesh:
+            self.memories = {name: random.choice([1, 2, 3]) for name in ("mx", "my")[: random.randint(1, 2)]}
+            self.processors = dict(zip("pqr", [*self.memories.values(), random.choice([1, 2, 5])], strict=False))
+            scheduler.define_memory_mesh(self.memories, "N")
+            scheduler.define_processor_mesh(self.processors, "N")
+        self.body("N", chains, depth=0, copies=1, threaded=())
 
     def chance(self, probability):
         return self.random.random() < probability
@@ -70,7 +77,14 @@ class RandomSchedule:
             free, copies = free - 1, copies * cost
             s.vectorize_reduction(names[free], root) if reduces[free] else s.vectorize([names[free]], root)
         parallel = []
-        if free and not threaded and self.chance(0.5):
+        for place in range(free) if self.processors else ():
+            idle = [name for name in self.processors if name not in threaded]
+            if idle and not reduces[place] and self.chance(0.7):
+                axis = random.choice(idle + ["*"] * (not threaded))
+                s.distribute(names[place], axis, root)
+                threaded += tuple(self.processors) if axis == "*" else (axis,)
+        first_pack = free
+        if free and not threaded and not self.processors and self.chance(0.5):
             start = random.randrange(free)
             parallel = list(itertools.takewhile(lambda place: not reduces[place], range(start, min(free, start + 3))))
             s.parallelize([names[place] for place in parallel], root)
@@ -81,6 +95,7 @@ class RandomSchedule:
                 s.unroll({names[place]: factor}, root)
         for place, name in enumerate(names[:free]):
             if self.chance(0.8 / free):
+                first_pack = min(first_pack, place)
                 s.pack_at(
                     name,
                     random.randrange(self.operands),
@@ -93,10 +108,15 @@ class RandomSchedule:
             if self.chance(0.3 / free):
                 operand = random.choice([None, *range(self.operands)])
                 s.prefetch_at(name, operand, random.randint(0, 3), random.choice(names[: place + 1]), root=root)
+        if root == "N" and names and self.memories:
+            latest = 0 if self.fusions else min(first_pack, len(names) - 1)
+            for operand in random.choices(range(self.operands), k=random.randint(0, 2)):
+                cuts = random.sample([*self.memories, *"*" * self.ranks[operand]], self.ranks[operand])
+                s.distributed_buffer_at(names[random.randint(0, latest)], operand, cuts, root)
         while root == "N" and free and self.fusions:
             primitive, *arguments = self.fusions.pop()
             getattr(s, primitive)(random.choice(names[:free]), *arguments, root=root)
-        return copies, threaded or bool(parallel)
+        return copies, threaded + tuple(parallel)
 
 
 def _extent(chain, place):

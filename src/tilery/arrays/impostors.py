@@ -10,6 +10,7 @@ _SIGNS = (
         rb"(?i)\s*<(!doctype|html|head|body|\?xml|!--|error)",
         "an HTML or XML page, probably a failed download's error page; download the file again",
     ),
+    (rb"xclbin2\0", "a vendor's xclbin, which needs its hardware; the emulator runs what export_npu writes"),
     (rb"GGUF", "a GGUF file; get the model in safetensors format"),
     (
         rb"PK\x03\x04(?s:.{26}).*data\.pkl|\x80[\x02-\x05]",

@@ -10,6 +10,7 @@ from tilery.backends.compiler import Compiler, Options
 from tilery.backends.generator import Generator
 from tilery.errors import ArgumentError, brief
 from tilery.graph.graph import Graph
+from tilery.runtime.devices import Device, as_device
 from tilery.schedule.program import default_plans
 from tilery.schedule.scheduler import Schedule, Scheduler
 from tilery.target import target_for
@@ -49,10 +50,13 @@ class Backend(ABC):
         print_transformed_ir: bool = False,
         print_assembly: bool = False,
         cpu: str = "native",
+        device: Device | str | None = None,
     ) -> Compiler:
         """By default it compiles in memory. `shared_lib` or `executable` also writes `dump_file` plus a suffix."""
         if shared_lib and executable:
             raise ArgumentError("get_compiler: choose shared_lib or executable, not both")
         stem = None if dump_file is None else os.fspath(dump_file)
-        options = Options(shared_lib, executable, stem, print_source_ir, print_transformed_ir, print_assembly)
+        options = Options(
+            shared_lib, executable, stem, print_source_ir, print_transformed_ir, print_assembly, as_device(device)
+        )
         return Compiler(self, self.generator, target_for(cpu), options)

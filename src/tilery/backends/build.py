@@ -1,43 +1,62 @@
 """One graph of known sizes on its way to machine code."""
 
 from collections.abc import Mapping
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 
 from tilery import config
 from tilery.backends.generator import Generator
 from tilery.codegen import cache
+from tilery.codegen.export import Bundle
 from tilery.dtypes import as_dtype
 from tilery.graph.graph import Graph
+from tilery.graph.node import Node
 from tilery.graph.types import buffer_for
 from tilery.ir.expressions import Buffer, static
 from tilery.ir.printer import program_text
 from tilery.ir.statements import Program
 from tilery.passes import pipeline
+from tilery.passes.trace import log_buffer
+from tilery.runtime.devices import Device
+from tilery.runtime.image import Image
+from tilery.runtime.parameters import Parameter
+from tilery.schedule.capacity import check_capacity
 from tilery.schedule.plan import Plan
 from tilery.schedule.program import LoweredGraph, lower_graph
 from tilery.storage import write_whole
 from tilery.target import Target
 
 
+@dataclass(frozen=True)
 class Build:
     """The cache is asked before anything is lowered, since lowering takes longer than the rest of a hit."""
 
-    def __init__(self, graph: Graph, plans: Mapping[str, Plan], generator: Generator, target: Target) -> None:
-        self.graph, self.target, self._plans, self._generator = graph, target, plans, generator
+    graph: Graph
+    plans: Mapping[str, Plan]
+    generator: Generator
+    target: Target
+    device: Device | None = None
+    is_traced: bool = False
+
+    @cached_property
+    def image(self) -> Image:
         if (folder := config.dump_folder()) is not None:
             self._dump(folder)
-        self.artifact = cache.cached(self._description(), target, self._compile)
-        self.inputs = [buffer_for(node.name, node.type) for node in graph.inputs_nodes]
-        self.outputs = [buffer_for(node.name, node.type) for node in graph.results]
-        self.constants = {
-            buffer_for(node.name, node.type): node.array for node in graph.all_nodes if node.array is not None
-        }
-        self.derived = [
-            Buffer("packed weights", as_dtype(dtype), tuple(shape)) for dtype, shape in self.artifact.derived
-        ]
-        fixed = [*self.constants, *self.derived]
-        self.bound = [fixed[place] for place in self.artifact.bound]
+        graph, artifact = self.graph, cache.cached(self._description(), self.target, self._compile)
+        inputs, outputs = (list(map(_parameter, nodes)) for nodes in (graph.inputs_nodes, graph.results))
+        constants = [node.array for node in graph.all_nodes if node.array is not None]
+        return Image(graph.name, self.target, artifact, inputs, outputs, constants, self.device, self.is_traced)
+
+    def bundle(self) -> Bundle:
+        graph, artifact = self.graph, self.image.artifact
+        inputs, outputs = (
+            [buffer_for(node.name, node.type) for node in nodes] for nodes in (graph.inputs_nodes, graph.results)
+        )
+        constants = {buffer_for(node.name, node.type): node.array for node in graph.all_nodes if node.array is not None}
+        derived = [Buffer("packed weights", as_dtype(dtype), tuple(shape)) for dtype, shape in artifact.derived]
+        bound = [[*constants, *derived][place] for place in artifact.bound]
+        return Bundle(graph.name, self.target, artifact, inputs, outputs, bound, constants, derived)
 
     def _description(self) -> str:
         """All that the code depends on. Names and the constants' values are not among it."""
@@ -49,17 +68,23 @@ class Build:
                 node.operator.attrs,
                 node.type.shape,
                 node.type.dtype,
-                self._plans.get(node.uid),
+                self.plans.get(node.uid),
             )
             for node in graph.all_nodes
         ]
         groups = [graph.inputs_nodes, graph.results, *(node.sources for node in graph.all_nodes)]
         edges = [[places[node] for node in group] for group in groups]
-        return repr((self._generator.name, nodes, edges, target.l1_bytes, target.l2_bytes, target.threads))
+        machine = (target.l1_bytes, target.l2_bytes, target.threads, self.device, self.is_traced)
+        return repr((self.generator.name, nodes, edges, machine))
 
     @cached_property
     def lowered(self) -> LoweredGraph:
-        return lower_graph(self.graph, self._plans, self.target)
+        lowered = lower_graph(self.graph, self.plans, self.target, self.device)
+        for kernel in lowered.kernels:
+            check_capacity(kernel, self.device)
+        if self.device is None or not self.is_traced:
+            return lowered
+        return replace(lowered, program=replace(lowered.program, log=log_buffer(self.device.cores)))
 
     def structured_text(self) -> str:
         return program_text(self.lowered.program)
@@ -68,11 +93,11 @@ class Build:
         return pipeline.lower(self.lowered.program, self.target)
 
     def assembly(self) -> str:
-        return self._generator.assembly(self._generator.source(self.flat(), self.target), self.target)
+        return self.generator.assembly(self.generator.source(self.flat(), self.target), self.target)
 
     def _compile(self) -> cache.Artifact:
         flat = self.flat()
-        code = self._generator.object_code(self._generator.source(flat, self.target), self.target)
+        code = self.generator.object_code(self.generator.source(flat, self.target), self.target)
         lowered = self.lowered
         places = {buffer: place for place, buffer in enumerate([*lowered.constants, *lowered.derived])}
         derived = [(buffer.dtype.name, list(map(static, buffer.shape))) for buffer in lowered.derived]
@@ -81,12 +106,17 @@ class Build:
 
     def _dump(self, folder: Path) -> None:
         stages = list(pipeline.stages(self.lowered.program, self.target))
-        source = self._generator.source(stages[-1][1], self.target)
+        source = self.generator.source(stages[-1][1], self.target)
         texts = {
             "graph.txt": str(self.lowered.graph),
             **{f"{name}.txt": program_text(program) for name, program in stages},
-            f"source{self._generator.source_suffix}": source,
-            "assembly.s": self._generator.assembly(source, self.target),
+            f"source{self.generator.source_suffix}": source,
+            "assembly.s": self.generator.assembly(source, self.target),
         }
         for number, (name, text) in enumerate(texts.items()):
             write_whole(folder / f"{self.lowered.graph.name}.{number:02}.{name}", f"{text}\n".encode())
+
+
+def _parameter(node: Node) -> Parameter:
+    buffer = buffer_for(node.name, node.type)
+    return Parameter(buffer.name, buffer.dtype, tuple(map(static, buffer.shape)))

@@ -8,11 +8,12 @@ from typing import TYPE_CHECKING
 
 from tilery.backends.build import Build
 from tilery.backends.generator import Generator
-from tilery.backends.module import Module, OutputFile, SpecialisingModule, StaticModule
+from tilery.backends.module import Module, NpuModule, OutputFile, SpecialisingModule, StaticModule
 from tilery.codegen.export import check_symbol
 from tilery.errors import ArgumentError, ScheduleError, brief
 from tilery.graph.graph import Graph
 from tilery.ir.printer import program_text
+from tilery.runtime.devices import Device
 from tilery.schedule.plan import Plan
 from tilery.schedule.scheduler import Schedule
 from tilery.target import Target
@@ -29,6 +30,7 @@ class Options:
     print_source_ir: bool
     print_transformed_ir: bool
     print_assembly: bool
+    device: Device | None
 
 
 class Compiler:
@@ -64,11 +66,11 @@ class Compiler:
         return module
 
     def _static(self, graph: Graph, plans: Mapping[str, Plan], file: OutputFile) -> StaticModule:
-        build = Build(graph, plans, self._generator, self._target)
+        build = Build(graph, plans, self._generator, self._target, self._options.device)
         if self._options.print_source_ir:
             print(build.structured_text())
         if self._options.print_transformed_ir:
             print(program_text(build.flat()))
         if self._options.print_assembly:
             print(build.assembly())
-        return StaticModule(build, file)
+        return (StaticModule if build.device is None else NpuModule)(build, file)

@@ -10,27 +10,32 @@ from tilery.ir import visit
 from tilery.ir.build import index
 from tilery.ir.expressions import ceil_div
 from tilery.ir.statements import Allocate
+from tilery.runtime.devices import Device
+from tilery.schedule.capacity import bytes_per_memory, live_buffers, peaks
 from tilery.schedule.lower import LoweredKernel
 from tilery.schedule.nest import Nest
 from tilery.schedule.printer import label, nest_text
+from tilery.schedule.shards import MESH_SPACE
 from tilery.schedule.tails import Span
 from tilery.target import KIB, Target
 
 
 def explain(build: Build) -> str:
-    target, artifact, lowered = build.target, build.artifact, build.lowered
+    target, artifact, lowered = build.target, build.image.artifact, build.lowered
     lines = [
         f"{lowered.graph.name} for {target.cpu}: {target.vector_registers} vector registers of "
         f"{8 * target.vector_bytes} bits, L1 {_size(target.l1_bytes)}, L2 {_size(target.l2_bytes)}",
         f"scratch: {_size(artifact.shared_bytes)} for a call and {_size(artifact.worker_bytes)} for each thread",
     ]
+    if (device := build.device) is not None:
+        lines.append(f"on an emulated {device.name} with {device.cores} cores")
     if lowered.derived:
         lines.append(f"packed or folded once from constants: {_size(sum(buffer.nbytes for buffer in lowered.derived))}")
     for number, kernel in enumerate(lowered.kernels):
         lines += [
             "",
             f"kernel {number}: {label(kernel.kernel.node)}",
-            indent("\n".join(_kernel(kernel, target)), "  "),
+            indent("\n".join([*_kernel(kernel, target), *_on_chip(kernel, build.device)]), "  "),
         ]
     return "\n".join(lines)
 
@@ -76,6 +81,22 @@ def _memory(lowered: LoweredKernel, target: Target) -> Iterator[str]:
     yield from (f"scratch: {text}" for text in dict.fromkeys(described))
 
 
+def _on_chip(lowered: LoweredKernel, device: Device | None) -> Iterator[str]:
+    mesh = lowered.mesh
+    if mesh.memories:
+        live = (
+            sum(bytes_per_memory(buffer, mesh) for buffer in buffers if buffer.space == MESH_SPACE)
+            for buffers in live_buffers(lowered.body)
+        )
+        yield (
+            f"mesh: {mesh.processor_count} processors and {mesh.memory_count} memories; "
+            f"shards take {max(live, default=0):,} bytes per memory"
+        )
+    if device is not None:
+        for memory, (needed, _) in peaks(lowered, device).items():
+            yield f"{memory}: {needed:,} of {device.memory[memory]:,} bytes"
+
+
 def _tails(nest: Nest, outer_sizes: Mapping[Axis, frozenset[int]] | None = None) -> Iterator[str]:
     sizes = dict(outer_sizes or {})
     for loop in nest.loops:
@@ -107,7 +128,7 @@ def _why_slow(lowered: LoweredKernel) -> Iterator[str]:
             reads = [lowered.kernel.resolve(load) for load in lowered.kernel.accesses(place)]
             if place not in staged and any(access.strides(read, axis) - {1} for read in reads):
                 yield f"{label(source)} is not contiguous along the vector loop, so it is gathered or transposed"
-    if not any(loop.kind == "parallel" and loop.trips > 1 for loop in loops):
+    if not any(loop.is_shared and loop.trips > 1 for loop in loops):
         single = all(axis.extent == 1 for axis in compute.parallel_axes)
         yield "on one thread: " + (
             "it has one result" if single else "too little work for threads, or no parallelize in its schedule"

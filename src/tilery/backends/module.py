@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import os
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
-from functools import lru_cache
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property, lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -14,13 +14,13 @@ from tilery.arrays.interchange import as_array
 from tilery.backends.build import Build
 from tilery.backends.evaluation import Evaluator, Executor, Parameters
 from tilery.backends.explain import explain
-from tilery.codegen.export import Bundle, export
+from tilery.codegen.export import export
 from tilery.errors import ArgumentError, CompileError, GraphError
 from tilery.graph.graph import Graph
 from tilery.graph.types import ConstantTensorType
-from tilery.ir.expressions import Buffer, static
-from tilery.runtime.executable import Code, Executable
-from tilery.runtime.parameters import Parameter
+from tilery.runtime import Device, NPUKernel, NpuTensor, TraceConfig, kernels
+from tilery.runtime.executable import Executable
+from tilery.runtime.sequencer import Sequencer, single_launch
 
 MAX_SPECIALISATIONS = 64
 
@@ -79,8 +79,20 @@ class Module(ABC):
         path = self._file.stem if stem is None else os.fspath(stem)
         if not Path(path).name or path.endswith("/"):
             raise ArgumentError(f"export: expected a file's path without its suffix, got {path!r}")
-        bundle = self.specialised().bundle()
+        bundle = self.specialised().build.bundle()
         export(bundle, Path(path + self._file.suffix), Path(f"{path}.h"), executable=self._file.executable)
+
+    def export_npu(
+        self,
+        folder: str | os.PathLike[str],
+        trace_config: TraceConfig | None = None,
+        device: Device | str | None = None,
+    ) -> NPUKernel:
+        """Writes an image and its instructions, for `device`, the module's own, or the current or default NPU."""
+        build = self.specialised().build
+        chosen = kernels.export_device(device or build.device, trace_config)
+        image = replace(build, device=chosen, is_traced=trace_config is not None).image
+        return kernels.export(folder, image, single_launch(image), trace_config)
 
     def explain(self) -> str:
         """Each kernel's loops, directives, registers, scratch and tails, and why anything was left slow."""
@@ -111,7 +123,7 @@ class StaticModule(Module):
     def __init__(self, build: Build, file: OutputFile) -> None:
         super().__init__(build.graph, file)
         self.build = build
-        self._executable = self._load() if build.target.is_runnable else None
+        self._executable = build.image.load() if build.image.target.is_runnable else None
 
     @property
     def executable(self) -> Executable:
@@ -125,32 +137,16 @@ class StaticModule(Module):
     def specialised(self, inputs: Sequence[Any] | None = None) -> StaticModule:
         return self
 
-    def bundle(self) -> Bundle:
-        build = self.build
-        buffers = (build.inputs, build.outputs, build.bound, build.constants, build.derived)
-        return Bundle(self.name, build.target, build.artifact, *buffers)
 
-    def _load(self) -> Executable:
-        build = self.build
-        code = Code(build.artifact, ["tilery_main", *["tilery_prepare"] * bool(build.derived)])
-        arrays = dict(build.constants)
-        if build.derived:
-            prepare = Executable(
-                self.name,
-                code,
-                "tilery_prepare",
-                _parameters(build.constants),
-                _parameters(build.derived),
-            )
-            derived = [parameter.empty() for parameter in prepare.outputs]
-            prepare.time(list(arrays.values()), derived, 1)
-            arrays.update(zip(build.derived, derived, strict=True))
-        bound = [arrays[buffer] for buffer in build.bound]
-        return Executable(self.name, code, "tilery_main", _parameters(build.inputs), _parameters(build.outputs), bound)
+class NpuModule(StaticModule):
+    """Takes and returns NpuTensors, whose data stay on the device."""
 
+    @cached_property
+    def _sequencer(self) -> Sequencer:
+        return Sequencer(self.build.image, self.executable, single_launch(self.build.image))
 
-def _parameters(buffers: Iterable[Buffer]) -> list[Parameter]:
-    return [Parameter(buffer.name, buffer.dtype, tuple(map(static, buffer.shape))) for buffer in buffers]
+    def __call__(self, *inputs: Any, out: Any = None) -> Any:
+        return self._sequencer.call(inputs, out)
 
 
 class SpecialisingModule(Module):
@@ -176,5 +172,8 @@ class SpecialisingModule(Module):
                 f"{self.name}: this needs sizes, and the graph leaves some open. "
                 "Use module.specialised(inputs), or give an evaluator its parameters"
             )
-        arrays = [as_array(value, f"{self.name}: input {position}") for position, value in enumerate(inputs)]
+        arrays = [
+            value if isinstance(value, NpuTensor) else as_array(value, f"{self.name}: input {position}")
+            for position, value in enumerate(inputs)
+        ]
         return self._for_types(*[(array.shape, array.dtype) for array in arrays])

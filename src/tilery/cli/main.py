@@ -14,7 +14,7 @@ from tilery.arrays.files import open_contents
 from tilery.backends.llvm import Backend
 from tilery.backends.module import Module
 from tilery.backends.validation import random_inputs
-from tilery.cli import inspection
+from tilery.cli import hardware, inspection
 from tilery.cli.arrays import output_files, read_inputs, write_outputs
 from tilery.cli.bench import measure
 from tilery.cli.targets import FORMS, workload
@@ -110,11 +110,12 @@ def explain(
     target: Target,
     asm: Annotated[bool, typer.Option("--asm", help="Also print the assembly.")] = False,
     cpu: Cpu = "native",
+    device: Annotated[str, typer.Option(help="An NPU, whose memories the buffers must fit.")] = "cpu",
     schedule: ScheduleFile = None,
     threads: Threads = None,
 ) -> None:
     """Show each kernel's loops, registers, scratch and tails, and why anything is not vectorised or fused."""
-    module = _compile(workload(target).graph, schedule, threads, cpu)
+    module = _compile(workload(target).graph, schedule, threads, cpu, device=device)
     _say(module.explain() + (f"\n\n{module.assembly()}" if asm else ""))
 
 
@@ -154,6 +155,12 @@ def inspect(
         _say(inspection.tensor_text(contents, tensor))
 
 
+@app.command()
+def devices(as_json: AsJson = False) -> None:
+    """List this CPU as it was detected, and the NPUs that can be emulated."""
+    _say(json.dumps(hardware.report()) if as_json else hardware.text())
+
+
 def _compile(
     graph: Graph,
     schedule: Path | None,
@@ -161,11 +168,12 @@ def _compile(
     cpu: str = "native",
     stem: Path | None = None,
     executable: bool = False,
+    device: str = "cpu",
 ) -> Module:
     if threads is not None:
         set_num_threads(threads)
     backend = Backend(graph)
-    compiler = backend.get_compiler(stem is not None and not executable, executable, stem, cpu=cpu)
+    compiler = backend.get_compiler(stem is not None and not executable, executable, stem, cpu=cpu, device=device)
     return compiler.compile(None if schedule is None else Schedule.from_json(schedule.read_bytes(), backend))
 
 

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from tilery.arrays.mapping import is_mapped
-from tilery.arrays.memory import aligned_copy
+from tilery.arrays.memory import aligned_copy, is_dense
 from tilery.dtypes import as_dtype
 from tilery.errors import GraphError, brief
 from tilery.graph.graph import Graph
@@ -139,7 +139,7 @@ def constant(array: Any, name: str | None = None) -> Value:
     value = Tensor(array)
     frozen = value.numpy().view()
     may_change = frozen.flags.writeable and not is_mapped(frozen)
-    if may_change or not (frozen.flags.c_contiguous and frozen.flags.aligned):
+    if may_change or not is_dense(frozen):
         frozen = aligned_copy(frozen, repr(name or "constant"))
     frozen.flags.writeable = False
     return _recorded(Value(SOURCE, (), name, declared=value.type, array=frozen))

@@ -15,13 +15,14 @@ import itertools
 import math
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Any, Literal, TypeAlias
+from typing import Any, TypeAlias
 from weakref import WeakValueDictionary
 
 from tilery.dtypes import BOOL, INDEX, DType
 
 Number: TypeAlias = bool | int | float
-Space: TypeAlias = Literal["global", "local", "register"]
+Space: TypeAlias = str
+"""One of "global", "local", "register", "mesh", or the name of an NPU's memory."""
 
 UNBOUNDED = 1 << 63
 

@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Callable
 
 from tilery.dtypes import BOOL, FLOAT32, INDEX
+from tilery.events import EventKind
 from tilery.ir import visit
 from tilery.ir.expressions import TRUE, Buffer, Const, Expr, Lanes, Load, Op, Shuffle, Sum, Var
 from tilery.ir.statements import (
@@ -12,12 +13,14 @@ from tilery.ir.statements import (
     Assign,
     Block,
     Call,
+    Event,
     For,
     Function,
     If,
     Launch,
     Prefetch,
     Program,
+    Service,
     Statement,
     Store,
 )
@@ -115,6 +118,10 @@ class _Printer:
             case Allocate(buffer, offset):
                 place = buffer.space + " padded" * buffer.padded + ("" if offset is None else f" at {offset}")
                 return f"{self._declaration(buffer)} = allocate({place})"
+            case Event(event, about):
+                return "# end" if event is EventKind.END else f"# {event.name.lower()} {text(about)}"
+            case Service(name, buffer, values):
+                return f"{name}({', '.join([self._name(buffer), *map(text, values)])})"
             case Call(function, arguments, _):
                 return f"{self._function_name(function)}({', '.join(map(self._name, arguments))})"
             case Launch(function, captured, count):

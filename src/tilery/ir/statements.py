@@ -4,6 +4,7 @@
               | Store(Buffer, indices, Expr, mask) | Prefetch(Buffer, indices)
               | Assign(Var, Expr) | Allocate(Buffer)      both last until the end of their block
               | Call(Function, buffers) | Launch(Function, arguments, count)
+              | Event(kind, Expr) | Service(name, Buffer, Expr, ...)
 
 The structured level has every loop kind and one index per dimension. The flat level has serial loops
 only, one offset per access, explicit vectors, placed allocations, and `Launch` for parallel loops.
@@ -14,7 +15,9 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Literal, TypeAlias
 
-from tilery.ir.expressions import FALSE, TRUE, Buffer, Expr, Var
+from tilery.events import EventKind
+from tilery.ir import build
+from tilery.ir.expressions import FALSE, TRUE, Buffer, Expr, Size, Var
 
 LoopKind: TypeAlias = Literal["serial", "parallel", "unrolled", "vector"]
 
@@ -90,7 +93,24 @@ class Launch:
     count: Expr
 
 
-Statement: TypeAlias = For | If | Store | Prefetch | Assign | Allocate | Call | Launch
+@dataclass(frozen=True, slots=True, eq=False)
+class Event:
+    """A moment that a traced program records. The detail of a start is the core's number."""
+
+    kind: EventKind
+    detail: Expr
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Service:
+    """Calls `tilery_<name>(buffer, *values)` of the support code, with values of 64 bits."""
+
+    name: str
+    buffer: Buffer
+    values: tuple[Expr, ...]
+
+
+Statement: TypeAlias = For | If | Store | Prefetch | Assign | Allocate | Call | Launch | Event | Service
 Block: TypeAlias = tuple[Statement, ...]
 
 
@@ -112,6 +132,8 @@ class Program:
     shared_bytes: int = 0
     worker_bytes: int = 0
     """The scratch memory of one call, and of each worker in it, once it is planned."""
+    log: Buffer | None = None
+    """If it is traced: what `main` gets as a first parameter, to record its events."""
 
 
 def loop(counter: Var, count: Expr, body: Block, kind: LoopKind = "serial", width: int = 1) -> Block:
@@ -122,3 +144,8 @@ def branch(condition: Expr, then: Block, otherwise: Block = ()) -> Block:
     if condition is TRUE or condition is FALSE:
         return then if condition is TRUE else otherwise
     return (If(condition, then, otherwise),) if then or otherwise else ()
+
+
+def spanned(kind: EventKind, detail: Size, block: Block) -> Block:
+    """The block between an event and its end."""
+    return (Event(kind, build.index(detail)), *block, Event(EventKind.END, build.index(0))) if block else ()

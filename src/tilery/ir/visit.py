@@ -10,12 +10,14 @@ from tilery.ir.statements import (
     Assign,
     Block,
     Call,
+    Event,
     For,
     Function,
     If,
     Launch,
     Prefetch,
     Program,
+    Service,
     Statement,
     Store,
     branch,
@@ -130,6 +132,10 @@ def expressions_of(statement: Statement) -> tuple[Expr, ...]:
             return (statement.condition,)
         case Prefetch():
             return statement.indices
+        case Event():
+            return (statement.detail,)
+        case Service():
+            return statement.values
     return ()
 
 
@@ -148,7 +154,7 @@ def mentions(block: Block) -> set[Var | Buffer]:
     for statement in statements(block):
         for expression in expressions_of(statement):
             found |= expression.reads
-        if isinstance(statement, Store | Prefetch):
+        if isinstance(statement, Store | Prefetch | Service):
             found.add(statement.buffer)
         elif isinstance(statement, Call | Launch):
             found.update(statement.arguments)
@@ -185,6 +191,10 @@ def rewrite_expressions(block: Block, rewrite: Rewrite) -> Block:
                 result.append(Prefetch(buffer, tuple(map(rewrite, indices)), level))
             case Launch():
                 result.append(replace(statement, count=rewrite(statement.count)))
+            case Event(event, detail):
+                result.append(Event(event, rewrite(detail)))
+            case Service(name, buffer, values):
+                result.append(Service(name, buffer, tuple(map(rewrite, values))))
             case _:
                 result.append(statement)
     return tuple(result)

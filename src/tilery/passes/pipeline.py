@@ -12,6 +12,7 @@ from tilery.passes.memory import plan_memory
 from tilery.passes.narrow import expand_narrow_floats
 from tilery.passes.outline import outline
 from tilery.passes.registers import promote_registers
+from tilery.passes.trace import trace
 from tilery.passes.transpose import transpose_gathers
 from tilery.passes.unroll import unroll
 from tilery.passes.vectorize import vectorize
@@ -21,6 +22,7 @@ from tilery.target import Target
 def stages(program: Program, target: Target) -> Iterator[tuple[str, Program]]:
     """The program before the first pass and after each."""
     passes: list[tuple[str, Callable[[Program], Program]]] = [
+        ("trace", trace),
         ("flatten", _on_bodies(flatten)),
         ("math", _on_bodies(expand_math)),
         ("narrow", _on_bodies(partial(expand_narrow_floats, native_float16=target.converts_float16))),

@@ -1,1 +1,46 @@
-"""Loads machine code and calls it. It knows code and signatures, never IR."""
+"""Tensors that move between host and NPU, and the runtime that runs kernels on them. The NPU is emulated.
+
+The interface follows MLIR-AIE's host runtime. The modules here also load and call the CPU's code.
+"""
+
+from tilery.errors import HostRuntimeError
+from tilery.runtime.closeness import bfloat16_safe_allclose
+from tilery.runtime.coherence import COHERENCE_GRANULE, Storage
+from tilery.runtime.devices import (
+    NPU1,
+    NPU2,
+    Device,
+    NPU1Col1,
+    NPU1Col2,
+    NPU1Col3,
+    NPU2Col1,
+    NPU2Col2,
+    NPU2Col3,
+    NPU2Col4,
+    NPU2Col5,
+    NPU2Col6,
+    NPU2Col7,
+    from_name,
+    get_current_device,
+    set_current_device,
+)  # fmt: skip
+from tilery.runtime.emulator import Emulator, default_runtime
+from tilery.runtime.host import HostRuntime, KernelHandle, KernelResult
+from tilery.runtime.kernels import NPUKernel
+from tilery.runtime.tensors import CPUOnlyTensor, NpuTensor
+from tilery.runtime.tracing import TraceConfig
+from tilery.runtime.transport import Transport
+
+Tensor = NpuTensor
+tensor, zeros, zeros_like, ones, full = Tensor.tensor, Tensor.zeros, Tensor.zeros_like, Tensor.ones, Tensor.full
+rand, randint, arange = Tensor.rand, Tensor.randint, Tensor.arange
+
+__all__ = [
+    "Device", "from_name", "set_current_device", "get_current_device",
+    "NPU1", "NPU1Col1", "NPU1Col2", "NPU1Col3",
+    "NPU2", "NPU2Col1", "NPU2Col2", "NPU2Col3", "NPU2Col4", "NPU2Col5", "NPU2Col6", "NPU2Col7",
+    "NpuTensor", "Tensor", "CPUOnlyTensor", "Storage", "Transport", "COHERENCE_GRANULE",
+    "tensor", "zeros", "zeros_like", "ones", "full", "rand", "randint", "arange", "bfloat16_safe_allclose",
+    "HostRuntime", "Emulator", "default_runtime", "NPUKernel", "KernelHandle", "KernelResult", "HostRuntimeError",
+    "TraceConfig",
+]  # fmt: skip

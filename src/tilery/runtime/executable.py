@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from tilery.arrays.interchange import as_array, as_writable_array
+from tilery.arrays.memory import WORTH_ALIGNING, is_dense
 from tilery.codegen.cache import Artifact
 from tilery.dtypes import Array
 from tilery.errors import AllocationError, ArgumentError
@@ -15,7 +16,6 @@ from tilery.runtime.native import Library, support
 from tilery.runtime.parameters import Parameter
 
 _DECLINED, _NO_MEMORY = -1, -2
-_WORTH_ALIGNING = 16 * 1024
 
 
 class Code:
@@ -44,7 +44,7 @@ class Executable:
         self._kept: list[Any] = [*bound]
         self._signature = self._describe(code.library[symbol], bound)
         self._allocators: list[Callable[[], Array]] = [
-            output.empty if output.nbytes >= _WORTH_ALIGNING else partial(np.empty, output.shape, output.dtype.numpy)
+            output.empty if output.nbytes >= WORTH_ALIGNING else partial(np.empty, output.shape, output.dtype.numpy)
             for output in outputs
         ]
 
@@ -76,6 +76,12 @@ class Executable:
             self.time(inputs, outputs, 1)
         return outputs[0] if len(outputs) == 1 else outputs
 
+    def run(self, arrays: tuple[Any, ...]) -> int:
+        """Runs once on the inputs followed by the outputs, and returns the nanoseconds spent in native code."""
+        elapsed: int = self._dispatch(self._signature, arrays, 1)
+        count = len(self.inputs)
+        return elapsed if elapsed >= 0 else round(1e9 * self.time(arrays[:count], arrays[count:], 1))
+
     def time(self, inputs: Sequence[Any], outputs: Sequence[Any], repeats: int) -> float:
         """Runs `repeats` times on arguments of any form, and returns the seconds spent in native code."""
         self._code.support.notice_torch()
@@ -96,14 +102,13 @@ class Executable:
             parameter.check(array, f"{self._name}: input {position}")
         for position, (parameter, array) in enumerate(zip(self.outputs, wanted, strict=True)):
             parameter.check(array, f"{self._name}: output {position}")
-            as_writable_array(array, f"{self._name}: output {position}")
             if any(np.shares_memory(array, other) for other in wanted[:position]):
                 raise ArgumentError(f"{self._name}: output {position} overlaps another output")
         sources = [parameter.dense(array) for parameter, array in zip(self.inputs, arrays, strict=True)]
         # Code may write an output before it has read all its inputs, so they must not overlap.
         results = [
             parameter.dense(array)
-            if parameter.accepts(array) and not any(np.may_share_memory(array, source) for source in sources)
+            if is_dense(array) and not any(np.may_share_memory(array, source) for source in sources)
             else parameter.empty()
             for parameter, array in zip(self.outputs, wanted, strict=True)
         ]
@@ -118,9 +123,5 @@ class Executable:
         if len(values) != len(parameters):
             names = ", ".join(repr(parameter.name) for parameter in parameters)
             raise ArgumentError(f"{self._name}: takes {len(parameters)} {role}s ({names}), got {len(values)}")
-        arrays = [as_array(value, f"{self._name}: {role} {position}") for position, value in enumerate(values)]
-        if role == "output" and any(
-            array is not value and array.flags.owndata for value, array in zip(values, arrays, strict=True)
-        ):
-            raise ArgumentError(f"{self._name}: out must be an array, or a tuple with one for each output")
-        return arrays
+        view = as_writable_array if role == "output" else as_array
+        return [view(value, f"{self._name}: {role} {position}") for position, value in enumerate(values)]

@@ -12,7 +12,7 @@ import llvmlite.binding as llvm
 
 from tilery import config
 from tilery.codegen.llvm import machine
-from tilery.codegen.support import support_code
+from tilery.codegen.support import SERVICES, support_code
 from tilery.errors import CompileError
 from tilery.target import host
 
@@ -51,12 +51,12 @@ class Support:
 
     def __init__(self) -> None:
         code = support_code(host(), Path(__file__).with_name("dispatch.ll").read_text())
-        names = ("dispatch", "parallel", "reset", "threads", "openmp")
+        names = ("dispatch", "parallel", "reset", "threads", "openmp", *SERVICES)
         self._library = Library(code, [f"tilery_{name}" for name in names])
         ctypes.pythonapi.Py_IncRef(ctypes.py_object(self._library))  # workers run this code until the end
         dispatch = ctypes.PYFUNCTYPE(ctypes.c_int64, ctypes.c_void_p, ctypes.py_object, ctypes.c_int64)
         self.dispatch = dispatch(self._library["tilery_dispatch"])
-        self.imports = {"tilery_parallel": self._library["tilery_parallel"]}
+        self.imports = {f"tilery_{name}": self._library[f"tilery_{name}"] for name in ("parallel", *SERVICES)}
         self.threads = ctypes.c_int64.from_address(self._library["tilery_threads"])
         self._openmp = ctypes.c_void_p.from_address(self._library["tilery_openmp"])
         self._reset = ctypes.CFUNCTYPE(None)(self._library["tilery_reset"])

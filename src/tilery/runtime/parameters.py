@@ -2,8 +2,9 @@
 
 import math
 from dataclasses import dataclass
+from functools import cached_property
 
-from tilery.arrays.memory import aligned_empty
+from tilery.arrays.memory import aligned_empty, is_dense
 from tilery.dtypes import Array, DType
 from tilery.errors import ArgumentError
 
@@ -16,7 +17,7 @@ class Parameter:
     dtype: DType
     shape: tuple[int, ...]
 
-    @property
+    @cached_property
     def nbytes(self) -> int:
         return math.prod(self.shape) * self.dtype.size
 
@@ -32,13 +33,9 @@ class Parameter:
                 "convert it, or build the graph with that dtype"
             )
 
-    def accepts(self, array: Array) -> bool:
-        """Whether a checked array can be used in place."""
-        return array.flags.c_contiguous and array.flags.aligned and array.dtype.isnative
-
     def dense(self, array: Array) -> Array:
         """A checked array itself if that can be used, else a copy that can."""
-        if self.accepts(array):
+        if is_dense(array):
             return array if array.dtype is self.dtype.numpy else array.view(self.dtype.numpy)
         return self.copy_of(array)
 

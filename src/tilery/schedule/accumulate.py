@@ -11,13 +11,15 @@ from functools import reduce
 
 from tilery.compute import access
 from tilery.compute.definition import Axis, Compute, Reducer
+from tilery.events import EventKind
 from tilery.ir import build, visit
 from tilery.ir.expressions import FALSE, TRUE, Buffer, Expr, Lanes, Space, ceil_div, static
-from tilery.ir.statements import Allocate, Block, Store, branch
+from tilery.ir.statements import Allocate, Block, Store, branch, spanned
 from tilery.schedule.cursor import LOOP_OPERATIONS, Budget, Cursor
 from tilery.schedule.layout import Layout, loops_over, space_of
 from tilery.schedule.loops import repeat, walk
 from tilery.schedule.nest import Loop, Nest
+from tilery.schedule.plan import Directive
 from tilery.schedule.tails import specialise
 
 Body = Callable[[Cursor], Block]
@@ -41,9 +43,15 @@ class Lowering:
     lanes: int
     around: Callable[[Loop, Nest, Cursor, Body], Block] = _no_actions
     """Adds a loop's staging and prefetching to its body."""
+    shard: Callable[[Directive, Nest, Cursor], tuple[Block, Cursor]] | None = None
 
     def nest(self, nest: Nest, cursor: Cursor, update: Body | None = None) -> Block:
         """`update` is given inside an accumulator, and adds one term to it."""
+        if self.shard and nest.loops and nest.loops[0].shards:
+            action, *others = nest.loops[0].shards
+            nest = replace(nest, loops=(replace(nest.loops[0], shards=tuple(others)), *nest.loops[1:]))
+            fill, sharded = self.shard(action, nest, cursor)
+            return fill + self.nest(nest, sharded, update)
         if update is None and self._fits_registers(nest):
             axes = [loop.axis for loop in nest.loops if loop.axis not in self.reduced]
             return specialise(cursor.spans, axes, lambda spans: self._in_registers(nest, replace(cursor, spans=spans)))
@@ -186,13 +194,16 @@ class Lowering:
         def reload(at: Cursor) -> Block:
             return (Store(layout.buffer, layout.indices(at.spans), self._so_far(at)),)
 
-        start = _either(self._is_first(cursor), tuple, lambda: repeat(copy, cursor, reload))
+        nbytes = layout.buffer.nbytes
+        start = _either(
+            self._is_first(cursor), tuple, lambda: spanned(EventKind.COPY_IN, nbytes, repeat(copy, cursor, reload))
+        )
         inside = self.nest(nest, replace(cursor, write_buffer=layout))
         return (
             Allocate(layout.buffer),
             *start,
             *inside,
-            *self._hand_on(copy, cursor, lambda at: layout.load(at.spans)),
+            *spanned(EventKind.COPY_OUT, nbytes, self._hand_on(copy, cursor, lambda at: layout.load(at.spans))),
         )
 
     @property

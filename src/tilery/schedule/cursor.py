@@ -4,10 +4,10 @@ import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 
-from tilery.compute.definition import Reader
+from tilery.compute.definition import Axis, Reader, guarded
 from tilery.errors import ScheduleError
 from tilery.ir import visit
-from tilery.ir.expressions import Buffer, Expr
+from tilery.ir.expressions import TRUE, Buffer, Expr, Load
 from tilery.schedule.layout import Layout
 from tilery.schedule.nest import Loop, Nest
 from tilery.schedule.tails import Spans
@@ -27,6 +27,12 @@ class Staged:
     by_indices: Reader | None = None
     """If it is a window on the input: the element at the input's own indices."""
 
+    @staticmethod
+    def window(buffer: Buffer, load: Load, by_indices: Reader) -> "Staged":
+        """It has zeros where the loops leave the input, but an index from data can go further."""
+        value = guarded(by_indices(load.indices), load.mask if visit.loads(*load.indices) else TRUE)
+        return Staged(buffer, lambda spans: Cursor(spans).at(value), by_indices)
+
 
 @dataclass(frozen=True)
 class Cursor:
@@ -42,6 +48,15 @@ class Cursor:
     write_buffer: Layout | None = None
     unrolled: tuple[tuple[str, int], ...] = ()
     """The loops outside that are unrolled, and the copies that each makes."""
+    processors: tuple[Axis, ...] = ()
+    """The axes of the mesh. The origins of their spans say which processor runs the code here."""
+    running: frozenset[Axis] = frozenset()
+    """Those of them along which that has been chosen."""
+
+    def over(self, spans: Spans) -> "Cursor":
+        """The start of loops over other axes, such as a copy's, at this point."""
+        here = {axis: self.spans[axis] for axis in self.processors}
+        return Cursor({**spans, **here}, unrolled=self.unrolled, processors=self.processors, running=self.running)
 
     def at(self, value: Expr) -> Expr:
         """`value` here: staged reads come from their buffers, and axes are at their origins."""

@@ -11,6 +11,7 @@ from tilery.dtypes import MAX_ELEMENTS
 from tilery.errors import ScheduleError, choices
 from tilery.graph.node import SOURCE, Node
 from tilery.graph.types import buffer_for
+from tilery.schedule.mesh import DEFINITIONS, Mesh
 from tilery.schedule.plan import Directive, Plan
 
 MAX_LOOPS = 64
@@ -64,7 +65,7 @@ class Draft:
     def __init__(self, node: Node, compute: Compute, plan: Plan) -> None:
         self._node = node
         self._given: list[Directive] = []
-        self.root = Root()
+        self.root, self.mesh = Root(), Mesh()
         flat = node.operator.flat and not plan.named("inline_producer")
         self._set_compute(compute.collapsed(compute.axes) if flat else compute)
         for directive in plan.directives:
@@ -86,7 +87,7 @@ class Draft:
         for name in directive.path:
             root = root.segments[name]
         if directive.name in _OPENING:
-            earlier = _OPENING[: _OPENING.index(directive.name) + 1]
+            earlier = _OPENING[: _OPENING.index(directive.name) + 1] + DEFINITIONS
             if late := [given.name for given in self._given if given.name not in earlier]:
                 raise ScheduleError(f"must come first, before {late[0]}")
         match directive.name:
@@ -100,6 +101,11 @@ class Draft:
                 self._split(root, self._strip(root, directive["dim"]), directive["segments"])
             case "interchange":
                 self._interchange(root, directive["order"])
+            case "define_memory_mesh" | "define_processor_mesh":
+                if directive.path:
+                    raise ScheduleError("a mesh belongs to the node, not to a segment; leave out the root")
+                define = self.mesh.with_memories if "memory" in directive.name else self.mesh.with_processors
+                self.mesh = define(directive["axes"])
             case "inline_producer":
                 if own_compute(self._producer(directive["input_idx"])).reducer is not None:
                     raise ScheduleError("the producer is a reduction; use fuse_producer_at")
@@ -186,10 +192,15 @@ class Draft:
             self._strip(root, directive["along"])
         if arguments.get("input_idx") is not None:
             (self._producer if directive.name == "fuse_producer_at" else self._input)(directive["input_idx"])
+        if directive.name == "distribute":
+            self.mesh.processor_axes(directive["processor_axis"])
+        elif directive.name == "distributed_buffer_at":
+            self.mesh.check_sharding(directive["memory_axes"], self._input(directive["input_idx"]).type.ndim or 0)
         root.marks += [(name, directive) for name in names]
 
     def _check_kind(self, root: Root, strip: Strip, primitive: str) -> None:
         reduces = primitive == "vectorize_reduction"
+        primitive = "parallelize" if primitive == "distribute" else primitive
         if primitive in ("parallelize", "vectorize", "vectorize_reduction") and strip.axis.reduces != reduces:
             legal = choices(name for name, other in root.visible.items() if other.axis.reduces == reduces)
             problem = {

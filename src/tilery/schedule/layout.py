@@ -20,7 +20,7 @@ _CONFLICT_BYTES = 1024
 
 
 def space_of(directive: Directive) -> Space:
-    return "global" if directive.arguments.get("mtype") == "global" else "local"
+    return directive.arguments.get("mtype") or "local"
 
 
 def loops_over(axes: Collection[Axis], nest: Nest, spans: Spans) -> list[Loop]:

@@ -1,14 +1,16 @@
 """Generates the loops of a nest, top down. What goes inside them is for the caller to say."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 from itertools import takewhile
 
+from tilery.compute.definition import Axis, extents, volume
+from tilery.events import EventKind
 from tilery.ir import build
-from tilery.ir.expressions import Expr, Var, ceil_div
-from tilery.ir.statements import MAX_UNROLLED_VECTORS, Assign, Block, branch, loop
+from tilery.ir.expressions import Expr, Var, ceil_div, static
+from tilery.ir.statements import MAX_UNROLLED_VECTORS, Assign, Block, branch, loop, spanned
 from tilery.schedule.cursor import Cursor
 from tilery.schedule.nest import Loop, Nest, Segment
 from tilery.schedule.tails import Span, Spans, specialise
@@ -23,6 +25,8 @@ def walk(nest: Nest, cursor: Cursor, inside: Callable[[Loop | None, Nest, Cursor
         group = list(takewhile(lambda each: each.kind == "parallel", nest.loops))
         rest = Nest(nest.loops[len(group) :], nest.segments)
         return _parallel(group, cursor, lambda entered: inside(group[-1], rest, entered))
+    if first.processors:
+        return _distributed(nest, cursor, partial(inside, first, nest.inner))
 
     def generate(spans: Spans) -> Block:
         here, body = replace(cursor, spans=spans), partial(inside, first, nest.inner)
@@ -111,6 +115,42 @@ def _parallel(group: list[Loop], cursor: Cursor, body: Callable[[Cursor], Block]
         (*map(Assign, moving, build.unravel(task, sizes)), *inside),
         "parallel",
     )
+
+
+def _distributed(nest: Nest, cursor: Cursor, body: Callable[[Cursor], Block]) -> Block:
+    """The running processor's block of the first loop's iterations."""
+    first = nest.loops[0]
+    if not cursor.running.issuperset(first.processors):
+        return _on_processors(nest, cursor, lambda started: _distributed(nest, started, body))
+    span = cursor.spans[first.axis]
+    share = ceil_div(ceil_div(max(span.sizes), first.step), static(volume(first.processors)))
+    start = _position(first.processors, cursor) * share
+    count = build.op("max", build.op("min", span.trips(first.step) - start, share), 0)
+    return _tiles(first, cursor, count, lambda number: span.tile(first.step, start + number), body)
+
+
+def _on_processors(nest: Nest, cursor: Cursor, body: Callable[[Cursor], Block]) -> Block:
+    """Starts the processors of the nest's distributed loops together.
+
+    A write buffer is written back whole, so the processors of the loops inside one run in turn on its thread.
+    """
+    axes: list[Axis] = []
+    for each in nest.loops:
+        axes += each.processors
+        if any(action.name == "buffer_at" for action in each.actions):
+            break
+    count = build.index(volume(axes))
+    number = build.counter("processor", count)
+    places = [Var(axis.name, low=0, high=axis.high) for axis in axes]
+    spans = {axis: Span.of((place,), build.index(1), [1]) for axis, place in zip(axes, places, strict=True)}
+    started = replace(cursor, spans={**cursor.spans, **spans}, running=cursor.running.union(axes))
+    work = spanned(EventKind.START, _position(cursor.processors, started), body(started))
+    inside = (*map(Assign, places, build.unravel(number, extents(axes))), *work)
+    return loop(number, count, inside, "serial" if cursor.running else "parallel")
+
+
+def _position(axes: Sequence[Axis], cursor: Cursor) -> Expr:
+    return build.ravel([cursor.spans[axis].origin for axis in axes], extents(axes))
 
 
 def _segment(segment: Segment, cursor: Cursor, inside: Callable[[Loop | None, Nest, Cursor], Block]) -> Block:

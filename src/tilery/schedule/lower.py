@@ -11,9 +11,11 @@ from tilery.ir.statements import Allocate, Block
 from tilery.schedule.accumulate import Body, Lowering
 from tilery.schedule.cursor import Budget, Cursor
 from tilery.schedule.draft import Draft
+from tilery.schedule.mesh import Mesh
 from tilery.schedule.nest import Loop, Nest, resolve
 from tilery.schedule.plan import Directive, Plan
 from tilery.schedule.prefetch import prefetches
+from tilery.schedule.shards import shard
 from tilery.schedule.staging import Stager
 from tilery.schedule.tails import Span
 from tilery.target import Target
@@ -25,6 +27,7 @@ _STAGING = ("fuse_producer_at", "pack_at")
 class LoweredKernel:
     kernel: Kernel
     plan: Plan
+    mesh: Mesh
     nest: Nest
     body: Block
     packing: Block = ()
@@ -36,34 +39,36 @@ def lower_kernel(kernel: Kernel, plan: Plan, target: Target, constants: Collecti
     draft = Draft(kernel.node, kernel.compute, plan)
     kernel = replace(kernel, compute=draft.compute)
     lanes = kernel.lanes(target)
-    nest = resolve(draft.root, lanes)
+    nest = resolve(draft.root, draft.mesh, lanes)
     if kernel.output.size == 0:
-        return LoweredKernel(kernel, plan, nest, ())
+        return LoweredKernel(kernel, plan, draft.mesh, nest, ())
     if any(axis.extent == 0 for axis in kernel.compute.axes):
         empty = replace(kernel, compute=kernel.compute.of_nothing(kernel.compute.parallel_axes))
         plain = Nest(tuple(Loop(axis.name, axis, static(axis.extent)) for axis in empty.compute.axes))
-        return LoweredKernel(kernel, plan, nest, _KernelLowering(empty, lanes).body(plain))
-    lowering = _KernelLowering(kernel, lanes)
+        return LoweredKernel(kernel, plan, draft.mesh, nest, _KernelLowering(empty, Mesh(), lanes).body(plain))
+    lowering = _KernelLowering(kernel, draft.mesh, lanes)
     packing, running = lowering.pack_constants(nest, constants)
     packed = tuple(staged.buffer for staged in lowering.start.staged.values())
-    return LoweredKernel(kernel, plan, nest, lowering.body(running), packing, packed)
+    return LoweredKernel(kernel, plan, draft.mesh, nest, lowering.body(running), packing, packed)
 
 
 class _KernelLowering:
-    def __init__(self, kernel: Kernel, lanes: int) -> None:
-        self._kernel, self._lanes = kernel, lanes
+    def __init__(self, kernel: Kernel, mesh: Mesh, lanes: int) -> None:
+        self._kernel, self._mesh, self._lanes = kernel, mesh, lanes
         self._stager = Stager(kernel, Budget(), lanes)
-        self.start = Cursor({axis: Span.whole(static(axis.extent)) for axis in kernel.compute.axes})
+        spans = {axis: Span.whole(static(axis.extent)) for axis in kernel.compute.axes}
+        self.start = Cursor(spans | dict.fromkeys(mesh.processors, Span.whole(1)), processors=mesh.processors)
 
     def pack_constants(self, nest: Nest, constants: Collection[Buffer]) -> tuple[Block, Nest]:
         """Does the outermost pack of each constant input for all iterations at once; returns the nest without it."""
         packing: Block = ()
         hoisted: dict[int, Directive] = {}
+        sharded = {action["input_idx"] for loop in nest.all_loops() for action in loop.shards}
         for action in (action for loop in nest.loops for action in loop.actions if action.name in _STAGING):
             operand = action["input_idx"]
             reads = self._stager.reads(operand)
             fixed = all(buffer in constants for buffer in self._kernel.sources[operand].buffers)
-            if fixed and operand not in hoisted and all(len(visit.loads(read)) == 1 for read in reads):
+            if fixed and operand not in {*hoisted, *sharded} and all(len(visit.loads(read)) == 1 for read in reads):
                 hoisted[operand] = action
                 for read in reads:
                     fill, staged = self._stager.stage(read, action, nest, self.start)
@@ -93,6 +98,7 @@ class _KernelLowering:
             self._stager.budget,
             self._lanes,
             self._around,
+            self._shard,
         )
         body = lowering.nest(nest, self.start)
         touched = visit.mentions(body)
@@ -103,6 +109,14 @@ class _KernelLowering:
                     "fuse it in every segment, or in a loop around them"
                 )
         return (Allocate(spare), *body) if spare in touched else body
+
+    def _shard(self, action: Directive, nest: Nest, cursor: Cursor) -> tuple[Block, Cursor]:
+        block: Block = ()
+        for read in self._stager.reads(action["input_idx"]):
+            fill, staged = shard(self._stager, self._mesh, read, action, nest, cursor)
+            block += (Allocate(staged.buffer), *fill)
+            cursor = replace(cursor, staged={**cursor.staged, read: staged})
+        return block, cursor
 
     def _around(self, loop: Loop, rest: Nest, cursor: Cursor, body: Body) -> Block:
         cursor = replace(cursor, bodies={**cursor.bodies, loop.name: (rest, cursor)})

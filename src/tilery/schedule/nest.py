@@ -11,11 +11,12 @@ from tilery.ir.expressions import ceil_div
 from tilery.ir.statements import MAX_UNROLLED_VECTORS, LoopKind
 from tilery.schedule import draft
 from tilery.schedule.draft import Root, Strip
+from tilery.schedule.mesh import Mesh
 from tilery.schedule.plan import Directive
 
 Marks = list[tuple[str, Directive]]
 _VECTORISING = ("vectorize", "vectorize_reduction")
-_LOOP_KINDS = (*_VECTORISING, "parallelize", "unroll")
+_LOOP_KINDS = (*_VECTORISING, "parallelize", "unroll", "distribute", "distributed_buffer_at")
 
 
 @dataclass(frozen=True)
@@ -32,6 +33,15 @@ class Loop:
     """What happens inside it, around the inner loops: staging and prefetching."""
     folds: bool = False
     """Whether it is a vectorised reduction, whose lanes are combined at the end."""
+    processors: tuple[Axis, ...] = ()
+    """The mesh axes that it is distributed over."""
+    shards: tuple[Directive, ...] = ()
+    """The inputs that are sharded before it."""
+
+    @property
+    def is_shared(self) -> bool:
+        """Whether threads divide it among them."""
+        return self.kind == "parallel" or bool(self.processors)
 
     @property
     def trips(self) -> int:
@@ -41,7 +51,7 @@ class Loop:
     def is_fixed(self) -> bool:
         """Whether it becomes straight-line code, which needs its extent at compile time."""
         reach = {"unrolled": self.width, "vector": self.width * MAX_UNROLLED_VECTORS}.get(self.kind, 1)
-        return self.trips <= reach
+        return self.trips <= reach and not self.processors
 
     def vectorised(self, lanes: int) -> Loop:
         return replace(self, kind="vector", width=min(lanes, 1 << (self.trips - 1).bit_length()))
@@ -73,13 +83,15 @@ class Nest:
             yield from segment.body.all_loops()
 
 
-def resolve(root: Root, lanes: int) -> Nest:
-    nest = _resolve(root, [], {strip.axis: strip.size for strip in reversed(root.declared)}, [], lanes)
+def resolve(root: Root, mesh: Mesh, lanes: int) -> Nest:
+    nest = _resolve(root, [], {strip.axis: strip.size for strip in reversed(root.declared)}, [], mesh, lanes)
     _check_path(nest, ())
     return nest
 
 
-def _resolve(root: Root, inherited: list[Strip], outer_reach: Mapping[Axis, int], marks: Marks, lanes: int) -> Nest:
+def _resolve(
+    root: Root, inherited: list[Strip], outer_reach: Mapping[Axis, int], marks: Marks, mesh: Mesh, lanes: int
+) -> Nest:
     """`inherited` are the loops that the parent left to this body; `reach`, the extent left of each axis."""
     reach, marks = dict(outer_reach), [*marks, *root.marks]
     strips = _with_gaps_filled(root, [*inherited, *root.declared], reach)
@@ -103,9 +115,9 @@ def _resolve(root: Root, inherited: list[Strip], outer_reach: Mapping[Axis, int]
         passed = [mark for mark in marks if any(mark[0] == strip.name for strip in left)]
         for (name, body), start, stop in zip(root.segments.items(), starts, [*starts[1:], span], strict=True):
             length = max(0, min(stop, reach[cut.axis]) - start)
-            nest = _resolve(body, left, reach | {cut.axis: length}, passed, lanes)
+            nest = _resolve(body, left, reach | {cut.axis: length}, passed, mesh, lanes)
             segments.append(Segment(name, cut.axis, start, start + length, nest))
-    return Nest(_marked(loops, marks, lanes, innermost=not segments), tuple(segments))
+    return Nest(_on_mesh(_marked(loops, marks, lanes, innermost=not segments), marks, mesh), tuple(segments))
 
 
 def _outermost(root: Root, axis: Axis) -> str:
@@ -232,6 +244,24 @@ def _with_marks(loop: Loop, marks: list[Directive]) -> Loop:
     return replace(loop, kind="unrolled" if factor > 1 else "serial", width=max(1, factor), actions=actions)
 
 
+def _on_mesh(loops: tuple[Loop, ...], marks: Marks, mesh: Mesh) -> tuple[Loop, ...]:
+    """Processors share their memories, so shards are made before the first loop that they divide."""
+    result: list[Loop] = []
+    for loop in loops:
+        own = [directive for name, directive in marks if name == loop.name]
+        spread = [mesh.processor_axes(mark["processor_axis"]) for mark in own if mark.name == "distribute"]
+        if spread and (loop.kind == "parallel" or any(mark.name in _VECTORISING for mark in own)):
+            raise ScheduleError(
+                f"distribute: {loop.name!r} is also parallelised or vectorised; "
+                "tile it, and give each of the two loops one role"
+            )
+        result.append(replace(loop, processors=tuple(axis for axes in spread for axis in axes)))
+        place = next((place for place, each in enumerate(result) if each.is_shared), -1)
+        shards = [mark for mark in own if mark.name == "distributed_buffer_at"]
+        result[place] = replace(result[place], shards=(*result[place].shards, *shards))
+    return tuple(result)
+
+
 def _check_path(nest: Nest, outer: tuple[Loop | None, ...]) -> None:
     """Checks what involves several loops between the top and an innermost body. None stands for a split."""
     path = (*outer, *nest.loops)
@@ -243,6 +273,14 @@ def _check_path(nest: Nest, outer: tuple[Loop | None, ...]) -> None:
         raise ScheduleError(
             f"parallelize: {choices(names[place] for place in parallel)} must be adjacent, "
             f"but the order is {choices(names)}"
+        )
+    used = [axis for loop in path if loop for axis in loop.processors]
+    if repeated := [axis.name for axis in used if used.count(axis) > 1]:
+        raise ScheduleError(f"distribute: the processor axis {repeated[0]!r} is used twice in {choices(names)}")
+    if used and parallel:
+        raise ScheduleError(
+            f"distribute: the processors have all the threads, so {names[parallel[0]]!r} cannot be parallelised; "
+            "distribute it over another processor axis"
         )
     for place, loop in enumerate(path):
         for action in loop.actions if loop else ():

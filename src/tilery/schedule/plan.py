@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from tilery.graph.fusion import Request
@@ -38,6 +38,15 @@ class Plan:
 
     def then(self, directive: Directive) -> Plan:
         return Plan((*self.directives, directive))
+
+    def staged_in(self, mtype: str | None) -> Plan:
+        """With all its buffers in that memory."""
+        return Plan(
+            tuple(
+                replace(each, arguments={**each.arguments, "mtype": mtype}) if "mtype" in each.arguments else each
+                for each in self.directives
+            )
+        )
 
     def named(self, name: str) -> list[Directive]:
         return [directive for directive in self.directives if directive.name == name]

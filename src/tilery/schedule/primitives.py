@@ -6,7 +6,9 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from tilery.config import whole_number
-from tilery.errors import ScheduleError, brief
+from tilery.documents import listed
+from tilery.errors import ScheduleError, brief, choices
+from tilery.runtime.devices import MEMORIES
 from tilery.schedule.plan import DEFAULT_ROOT, Directive, Plan
 
 _LARGEST = 1 << 62
@@ -112,6 +114,27 @@ class Primitives(ABC):
             cache_level=whole_number(cache_level, f"{name}: cache_level", 1, 3, ScheduleError),
         )
 
+    def define_memory_mesh(self, axes: Mapping[str, int], root: str = DEFAULT_ROOT) -> None:
+        """A grid of memories. It is given once, before the other mesh directives."""
+        self._give("define_memory_mesh", root, axes=_numbers(axes, "define_memory_mesh", "size", 1))
+
+    def define_processor_mesh(self, axes: Mapping[str, int], root: str = DEFAULT_ROOT) -> None:
+        """A grid of processors. Its leading sizes are the memory mesh's; along the rest they share a memory."""
+        self._give("define_processor_mesh", root, axes=_numbers(axes, "define_processor_mesh", "size", 1))
+
+    def distribute(self, axis: str, processor_axis: str, root: str = DEFAULT_ROOT) -> None:
+        """Gives each processor along that mesh axis, or with "*" each of all, a block of a parallel loop."""
+        name = "distribute"
+        self._give(name, root, axis=_name(axis, name), processor_axis=_name(processor_axis, name))
+
+    def distributed_buffer_at(
+        self, axis: str, input_idx: int, memory_axes: Sequence[str], root: str = DEFAULT_ROOT
+    ) -> None:
+        """Before that loop, cuts each dimension of an input over a memory axis, or with "*" leaves it whole."""
+        name = "distributed_buffer_at"
+        cuts = [_name(each, name) for each in listed(memory_axes, f"{name}: memory_axes", error=ScheduleError)]
+        self._give(name, root, axis=_name(axis, name), input_idx=_input(input_idx, name), memory_axes=cuts)
+
 
 PRIMITIVES = tuple(name for name in vars(Primitives) if not name.startswith("_"))
 
@@ -157,6 +180,8 @@ def _input(value: Any, primitive: str) -> int:
 
 
 def _memory(value: Any, primitive: str) -> str | None:
-    if value is not None and value not in ("local", "global"):
-        raise ScheduleError(f"{primitive}: unknown mtype {brief(value)}; on a CPU it is None, 'local' or 'global'")
+    if value is not None and value not in ("local", "global", *MEMORIES):
+        raise ScheduleError(
+            f"{primitive}: unknown mtype {brief(value)}; it is None, 'local', 'global', or an NPU's {choices(MEMORIES)}"
+        )
     return value  # type: ignore[no-any-return]

@@ -24,6 +24,8 @@ def _lines(nest: Nest, node: Node, statement: str, indent: str) -> Iterator[str]
             loop.extent if isinstance(loop.axis.extent, int) or loop.extent < MAX_ELEMENTS // 2 else loop.axis.extent
         )
         bounds = f"{extent}" if loop.step == 1 else f"0, {extent}, {loop.step}"
+        for action in loop.shards:
+            yield f"{indent}shard {label(node.sources[action['input_idx']])} over [{', '.join(action['memory_axes'])}]"
         yield f"{indent}for {loop.name} in range({bounds}):{_role(loop)}"
         indent += "  "
         yield from (f"{indent}{_action(action, node)}" for action in loop.actions)
@@ -35,6 +37,9 @@ def _lines(nest: Nest, node: Node, statement: str, indent: str) -> Iterator[str]
 
 
 def _role(loop: Loop) -> str:
+    if loop.processors:
+        unrolled = f", unrolled by {loop.width}" * (loop.kind == "unrolled")
+        return f"  # distributed over {', '.join(axis.name for axis in loop.processors)}{unrolled}"
     if loop.kind == "unrolled":
         return "  # unrolled" + ("" if loop.is_fixed else f" by {loop.width}")
     return {"serial": "", "parallel": "  # parallel", "vector": f"  # vectorised, {loop.width} lanes"}[loop.kind]

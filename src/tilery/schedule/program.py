@@ -1,18 +1,21 @@
 """Lowers a whole graph: its kernels in order, with everything that depends only on constants done once."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 
 from tilery.dtypes import Array
 from tilery.errors import ScheduleError
 from tilery.graph.fusion import fuse
 from tilery.graph.graph import Graph
+from tilery.graph.kernel import Kernel
 from tilery.graph.node import SOURCE, Node
 from tilery.graph.operator import make_operator
 from tilery.graph.types import buffer_for
 from tilery.ir import visit
 from tilery.ir.expressions import Buffer
 from tilery.ir.statements import Allocate, Block, Call, Function, Program, Statement
+from tilery.runtime.devices import SHARED_MEMORY, Device
+from tilery.schedule.capacity import misfit
 from tilery.schedule.defaults import default_plan
 from tilery.schedule.lower import LoweredKernel, lower_kernel
 from tilery.schedule.plan import Plan
@@ -33,7 +36,7 @@ class LoweredGraph:
     derived: list[Buffer]
 
 
-def lower_graph(graph: Graph, plans: Mapping[str, Plan], target: Target) -> LoweredGraph:
+def lower_graph(graph: Graph, plans: Mapping[str, Plan], target: Target, device: Device | None = None) -> LoweredGraph:
     """`plans` is by uid; every other node gets a default schedule. The graph has only known sizes."""
     graph = _with_outputs_of_their_own(graph)
     tensors = {node: buffer_for(node.name, node.type) for node in graph.all_nodes}
@@ -46,8 +49,11 @@ def lower_graph(graph: Graph, plans: Mapping[str, Plan], target: Target) -> Lowe
     for number, kernel in enumerate(fuse(graph, tensors, {uid: plan.fusion for uid, plan in plans.items()})):
         folds = kernel.output not in outputs and all(tensor in fixed for tensor in kernel.tensors)
         weights = () if folds else fixed
-        plan = plans.get(kernel.node.uid) or default_plan(kernel, target, weights)
-        kernels.append(lowered := lower_kernel(kernel, plan, target, weights))
+        if kernel.node.uid in plans:  # on an NPU even a constant has to be brought into a local memory
+            lowered = lower_kernel(kernel, plans[kernel.node.uid], target, () if device else weights)
+        else:
+            lowered = _by_default(kernel, target, weights, device)
+        kernels.append(lowered)
         name = f"{kernel.node.operator.name}{number}"
         buffers = [*kernel.tensors, *lowered.packed, kernel.output]
         once += _call(f"{name}_pack", lowered.packing, buffers)
@@ -59,6 +65,15 @@ def lower_graph(graph: Graph, plans: Mapping[str, Plan], target: Target) -> Lowe
     main = _sequence("main", [*inputs, *outputs, *bound], every_time)
     prepare = _sequence("prepare", [*constants, *derived], once) if derived else None
     return LoweredGraph(graph, Program(main, prepare), kernels, inputs, outputs, bound, constants, derived)
+
+
+def _by_default(kernel: Kernel, target: Target, weights: Collection[Buffer], device: Device | None) -> LoweredKernel:
+    """Its buffers go into the nearest memory that holds them."""
+    plan = default_plan(kernel, target, weights)
+    attempts = (
+        lower_kernel(kernel, plan.staged_in(mtype), target, weights) for mtype in (None, SHARED_MEMORY, "global")
+    )
+    return next(lowered for lowered in attempts if misfit(lowered, device) is None)
 
 
 def default_plans(graph: Graph, target: Target) -> dict[str, Plan]:

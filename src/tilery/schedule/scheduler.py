@@ -187,7 +187,8 @@ class Schedule:
         for node, plan in self._planned():
             if node.inputs_types is not None:
                 compute = own_compute(node)
-                nests.append((node, resolve(Draft(node, compute, plan).root, target_for().lanes(compute.value.dtype))))
+                draft = Draft(node, compute, plan)
+                nests.append((node, resolve(draft.root, draft.mesh, target_for().lanes(compute.value.dtype))))
         return nests
 
     def __str__(self) -> str:

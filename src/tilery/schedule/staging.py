@@ -11,10 +11,11 @@ from dataclasses import dataclass, replace
 from tilery.compute import access
 from tilery.compute.definition import Axis, Compute, guarded
 from tilery.dtypes import INDEX
+from tilery.events import EventKind
 from tilery.graph.kernel import Kernel
 from tilery.ir import build, linear, visit
 from tilery.ir.expressions import TRUE, Buffer, Expr, Load, Op, static
-from tilery.ir.statements import Block
+from tilery.ir.statements import Block, spanned
 from tilery.schedule.accumulate import Lowering, copying
 from tilery.schedule.cursor import Budget, Cursor, Staged
 from tilery.schedule.layout import Layout, loops_over, space_of
@@ -54,10 +55,10 @@ class Stager:
         loops = loops_over(axes, nest, cursor.spans)
         layout = self._layout(read, load, directive, loops, cursor.spans)
         content = Compute.of(axes, read) if outer else self._content(axes, read, load, load.indices, load.mask)
-        return self._fill(layout, content, loops, nest, cursor), Staged(layout.buffer, layout.load)
+        return self.fill(layout, content, loops, nest, cursor), Staged(layout.buffer, layout.load)
 
     def _window(self, read: Expr, load: Load, directive: Directive, nest: Nest, cursor: Cursor) -> tuple[Block, Staged]:
-        windows = [_reach(index, cursor.spans) for index in load.indices]
+        windows = [reach(index, cursor.spans) for index in load.indices]
         axes = [Axis(f"{load.buffer.name}{place}", max(span.sizes)) for place, span in enumerate(windows)]
         spans = {axis: replace(span, trail=(build.index(0),)) for axis, span in zip(axes, windows, strict=True)}
         loops = [Loop(axis.name, axis, static(axis.extent)) for axis in axes]
@@ -68,19 +69,22 @@ class Stager:
             return layout.buffer[tuple(index - span.origin for index, span in pairs if max(span.sizes) > 1)]
 
         indices = tuple(span.origin + axis for axis, span in zip(axes, windows, strict=True))
+        fill = self.fill(layout, self.window_content(axes, read, indices, cursor), loops, nest, cursor.over(spans))
+        return fill, Staged.window(layout.buffer, load, by_indices)
+
+    def window_content(
+        self, axes: list[Axis], read: Expr, indices: Sequence[Expr], cursor: Cursor, wanted: Expr = TRUE
+    ) -> Compute:
+        """The input's elements at `indices`, from the window around this one if there is one; 0 if not `wanted`."""
         if (outer := cursor.staged.get(read)) and outer.by_indices:
-            content = Compute.of(axes, outer.by_indices(indices))
-        else:  # a masked load is masked exactly where it leaves its tensor
-            mask = build.all_of(
-                build.within([index], [size])
-                for index, own, size in zip(indices, load.indices, load.buffer.shape, strict=True)
-                if own.low < 0 or own.high >= static(size)
-            )
-            content = self._content(axes, read, load, indices, mask)
-        fill = self._fill(layout, content, loops, nest, Cursor(spans, unrolled=cursor.unrolled))
-        return fill, Staged(
-            layout.buffer, lambda here: by_indices(list(map(Cursor(here).at, load.indices))), by_indices
+            return Compute.of(axes, guarded(outer.by_indices(tuple(indices)), wanted))
+        load = visit.loads(read)[-1]
+        mask = build.all_of(  # a masked load is masked exactly where it leaves its tensor
+            build.within([index], [size])
+            for index, own, size in zip(indices, load.indices, load.buffer.shape, strict=True)
+            if own.low < 0 or own.high >= static(size)
         )
+        return self._content(axes, read, load, indices, mask & wanted)
 
     def _layout(self, read: Expr, load: Load, directive: Directive, loops: Sequence[Loop], spans: Spans) -> Layout:
         name = f"{load.buffer.name}_{'packed' if directive.name == 'pack_at' else 'slice'}"
@@ -98,12 +102,16 @@ class Stager:
         epilogue = build.cast(guarded(placed.epilogue, mask), read.dtype)
         return replace(placed, axes=(*axes, *source.reduction_axes), value=value, epilogue=epilogue)
 
-    def _fill(self, layout: Layout, content: Compute, loops: Sequence[Loop], nest: Nest, cursor: Cursor) -> Block:
+    def fill(self, layout: Layout, content: Compute, loops: Sequence[Loop], nest: Nest, cursor: Cursor) -> Block:
         reduced = [axis for axis in content.axes if axis not in cursor.spans]
         if any(axis.extent == 0 for axis in reduced):
             content, reduced = content.of_nothing([axis for axis in content.axes if axis not in reduced]), []
         order = _copy_order(copying(loops, self.lanes), self.kernel.resolve(content.value), reduced)
-        if any(loop.kind == "parallel" for loop in nest.all_loops()) and layout.buffer.size >= _WORTH_THREADS:
+        if (
+            not cursor.running
+            and any(loop.is_shared for loop in nest.all_loops())
+            and layout.buffer.size >= _WORTH_THREADS
+        ):
             first = next(place for place, loop in enumerate(order) if loop.trips > 1)
             if order[first].kind == "serial" and order[first].axis not in reduced:
                 order[first] = replace(order[first], kind="parallel")
@@ -113,10 +121,11 @@ class Stager:
 
         spans = {**cursor.spans, **{axis: Span.whole(static(axis.extent)) for axis in reduced}}
         lowering = Lowering(content, reduced, place, place, self.kernel.resolve, self.budget, self.lanes)
-        return lowering.nest(Nest(tuple(order)), replace(cursor, spans=spans, write_buffer=None))
+        copy = lowering.nest(Nest(tuple(order)), replace(cursor, spans=spans, write_buffer=None))
+        return spanned(EventKind.COPY_IN, layout.buffer.nbytes, copy)
 
 
-def _reach(index: Expr, spans: Spans) -> Span:
+def reach(index: Expr, spans: Spans) -> Span:
     """The values that an index takes while its axes run over their spans."""
     terms, constant = linear.terms_of(index)
     offsets = {axis: build.counter(axis.name, span.extent) for axis, span in spans.items() if max(span.sizes) > 1}

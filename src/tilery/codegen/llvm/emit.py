@@ -7,6 +7,7 @@ No name that a user chose appears in it. Its entry points are `tilery_main` and 
 from tilery.codegen.llvm.streams import streams
 from tilery.codegen.llvm.syntax import value_type
 from tilery.codegen.llvm.values import ZEROS, Values
+from tilery.codegen.support import SERVICES
 from tilery.ir import visit
 from tilery.ir.expressions import Buffer, Var
 from tilery.ir.statements import (
@@ -20,6 +21,7 @@ from tilery.ir.statements import (
     Launch,
     Prefetch,
     Program,
+    Service,
     Statement,
     Store,
 )
@@ -29,6 +31,7 @@ from tilery.target import Target
 def module_text(program: Program, target: Target) -> str:
     symbols = {function: f"@function{number}" for number, function in enumerate(visit.functions(program))}
     parts = [ZEROS, "declare void @tilery_parallel(ptr, ptr, i64, ptr)"]
+    parts += [f"declare void @tilery_{name}(ptr{', i64' * count})" for name, count in SERVICES.items()]
     for function in symbols:
         parts += _FunctionPrinter(symbols).print(function)
     for name, entry in (("main", program.main), ("prepare", program.prepare)):
@@ -135,12 +138,16 @@ class _FunctionPrinter:
                     arguments = "".join(f"ptr {values.bound[buffer]}, " for buffer in buffers)
                     values.do(f"call void {self._symbols[function]}({arguments}ptr {scratch}, ptr %workers)")
                     self._forget_changes(statement)
+                case Service(name, buffer, given):
+                    arguments = "".join(f", {values.typed(value)}" for value in given)
+                    values.do(f"call void @tilery_{name}(ptr {values.bound[buffer]}{arguments})")
+                    values.forget(buffer)
                 case Launch():
                     self._launch(statement)
 
     def _forget_changes(self, outer: Statement) -> None:
         for statement in visit.statements((outer,)):
-            if isinstance(statement, Store):
+            if isinstance(statement, Store | Service):
                 self._values.forget(statement.buffer)
             elif isinstance(statement, Call | Launch):
                 for argument in statement.arguments:

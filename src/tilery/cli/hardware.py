@@ -1,0 +1,38 @@
+"""What `tilery devices` says, as data and as text."""
+
+from typing import Any
+
+from tilery import config
+from tilery.arrays.rendering import aligned
+from tilery.runtime.devices import DEFAULT_DEVICE, MEMORIES, PROFILES
+from tilery.target import KIB, host
+
+
+def report() -> dict[str, Any]:
+    cpu = host()
+    return {
+        "cpu": {
+            **{"name": cpu.cpu, "architecture": cpu.architecture, "cores": config.available_cores()},
+            **{"vector_bits": 8 * cpu.vector_bytes, "l1_bytes": cpu.l1_bytes, "l2_bytes": cpu.l2_bytes},
+        },
+        "npus": [
+            {"name": each.name, "arch": each.arch, "cols": each.cols, "cores": each.cores, "memory": each.memory}
+            for each in PROFILES.values()
+        ],
+    }
+
+
+def text() -> str:
+    cpu = host()
+    rows = [("name", "arch", "cols", "cores", *MEMORIES)] + [
+        (each.name, each.arch, *map(str, (each.cols, each.cores, *each.memory_kib))) for each in PROFILES.values()
+    ]
+    return "\n".join(
+        [
+            f"cpu: {cpu.cpu} ({cpu.architecture}), {config.available_cores()} cores, {8 * cpu.vector_bytes}-bit "
+            f"vectors, L1 {cpu.l1_bytes // KIB} KiB, L2 {cpu.l2_bytes // KIB} KiB",
+            "",
+            f"NPUs, all emulated on this CPU; {DEFAULT_DEVICE.name} is the default. Memories are KiB for each core.",
+            *aligned(rows, "<<" + ">" * (len(rows[0]) - 2)),
+        ]
+    )

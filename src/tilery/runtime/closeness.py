@@ -1,0 +1,26 @@
+"""Compares results with references."""
+
+from typing import Any
+
+import numpy as np
+
+from tilery.arrays.interchange import as_array
+from tilery.dtypes import FLOAT64, Array, as_stored_dtype
+
+_TOLERANCE = 1e-5
+
+
+def close_elements(dtype: Any, a: Any, b: Any) -> Array:
+    """Integers must be equal. Floats may differ by 1e-5 plus a share of `b`: 1e-5, or two units in the last place."""
+    element, first, second = as_stored_dtype(dtype, "a comparison"), as_array(a, "a"), as_array(b, "b")
+    if not element.is_float:
+        return np.asarray(first == second)
+    wide = FLOAT64.numpy if element is FLOAT64 else element.arithmetic.numpy
+    with np.errstate(all="ignore"):
+        share = max(_TOLERANCE, 2 * element.epsilon)
+        return np.asarray(np.isclose(first.astype(wide), second.astype(wide), share, _TOLERANCE, equal_nan=True))
+
+
+def bfloat16_safe_allclose(dtype: Any, a: Any, b: Any) -> bool:
+    """Narrow floats are compared in float32, whose range holds them all."""
+    return bool(close_elements(dtype, a, b).all())

@@ -1,0 +1,171 @@
+"""The runtime of the emulated NPU: real compiled code on CPU threads, over memory of its own."""
+
+from __future__ import annotations
+
+import os
+import threading
+from collections import OrderedDict
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from tilery.errors import CompileError, HostRuntimeError, brief
+from tilery.runtime.devices import DEFAULT_DEVICE, PROFILES, Device, as_device, get_current_device
+from tilery.runtime.executable import Executable
+from tilery.runtime.host import HostRuntime, KernelFiles, KernelHandle, KernelResult
+from tilery.runtime.image import Image, read_image
+from tilery.runtime.instructions import decode
+from tilery.runtime.sequencer import Sequencer
+from tilery.runtime.tensors import NpuTensor
+from tilery.runtime.tracing import TraceConfig
+
+_MAX_SEQUENCES = 64
+
+Identity = tuple[int, ...]
+
+
+@dataclass
+class _Context:
+    path: Path
+    image: Image
+    executable: Executable
+    handles: dict[Identity, _Handle] = field(default_factory=dict)
+    """By the identity of the instruction file."""
+
+
+@dataclass(eq=False)
+class _Handle(KernelHandle):
+    """It holds no code once its context is evicted."""
+
+    runtime: Emulator
+    files: tuple[Path, Path, str | None]
+    key: Identity
+    sequencer: Sequencer | None = field(repr=False)
+
+
+class Emulator(HostRuntime):
+    """Its timings say nothing about a chip. Any number of threads may use it."""
+
+    def __init__(self, device: Device | str = "npu") -> None:
+        chosen = as_device(device)
+        if chosen is None:
+            raise HostRuntimeError(f"an emulator needs an NPU, got {brief(device)}")
+        self._device = chosen
+        self._contexts: OrderedDict[Identity, _Context] = OrderedDict()
+        """By the identity of the image's file, the least recently used first."""
+        self._lock = threading.RLock()
+
+    def device(self) -> Device:
+        return self._device
+
+    def load(self, kernel: KernelFiles) -> KernelHandle:
+        """An image is native code, so load only those that you trust."""
+        try:
+            files = kernel.xclbin_path, kernel.insts_path, kernel.kernel_name
+        except AttributeError:
+            raise HostRuntimeError(f"load: expected an NPUKernel, got {type(kernel).__name__}") from None
+        self.check_device_consistency()
+        with self._lock:
+            return self._load(*files)
+
+    def run(
+        self,
+        handle: KernelHandle,
+        args: Sequence[NpuTensor],
+        trace_config: TraceConfig | None = None,
+        fail_on_error: bool = True,
+        only_if_loaded: bool = False,
+    ) -> KernelResult:
+        if not isinstance(handle, _Handle) or handle.runtime is not self:
+            raise HostRuntimeError(f"run: expected a handle from this runtime's load(), got {type(handle).__name__}")
+        self.check_device_consistency()
+        with self._lock:
+            if handle.sequencer is None:
+                if only_if_loaded:
+                    raise HostRuntimeError(f"the kernel {handle.files[0]} was evicted, and is no longer loaded")
+                handle = self._load(*handle.files)
+            self._contexts.move_to_end(handle.key)
+            sequencer = handle.sequencer
+        assert sequencer is not None
+        result = sequencer.run(args, trace_config)
+        if fail_on_error and result.error:
+            raise HostRuntimeError(result.error)
+        return result
+
+    def cleanup(self) -> None:
+        with self._lock:
+            for key in list(self._contexts):
+                self._evict(key)
+
+    def evict_context(self, path: str | os.PathLike[str]) -> None:
+        """By name, since the file may be gone or replaced; and by identity, since it may have several names."""
+        with self._lock:
+            resolved = Path(os.path.realpath(path))
+            for key in [key for key, context in self._contexts.items() if context.path == resolved]:
+                self._evict(key)
+            with suppress(HostRuntimeError):
+                self._evict(_identity(path))
+
+    def _evict(self, key: Identity) -> None:
+        """A run that is under way keeps its code."""
+        for handle in self._contexts.pop(key).handles.values() if key in self._contexts else ():
+            handle.sequencer = None
+
+    def _load(
+        self, image: str | os.PathLike[str], insts: str | os.PathLike[str], name: str | None, retry: bool = True
+    ) -> _Handle:
+        key, sequence = _identity(image), _identity(insts)
+        context = self._contexts.get(key) or self._open(key, Path(image))
+        self._contexts.move_to_end(key)
+        if name not in (None, context.image.name):
+            raise HostRuntimeError(f"{image} holds the kernel {context.image.name!r}, not {brief(name)}")
+        if handle := context.handles.get(sequence):
+            return handle
+        words = self.read_insts(insts)
+        if retry and (key, sequence) != (_identity(image), _identity(insts)):  # exported anew while it was read
+            self._evict(key)
+            return self._load(image, insts, name, retry=False)
+        try:
+            sequencer = Sequencer(context.image, context.executable, decode(words))
+        except HostRuntimeError as problem:
+            raise HostRuntimeError(f"{insts}: {problem}") from None
+        if len(context.handles) >= _MAX_SEQUENCES:
+            context.handles.pop(next(iter(context.handles))).sequencer = None
+        files = Path(image).absolute(), Path(insts).absolute(), name
+        return context.handles.setdefault(sequence, _Handle(self, files, key, sequencer))
+
+    def _open(self, key: Identity, path: Path) -> _Context:
+        self.evict_context(path)  # what was loaded from an earlier file of this name is stale
+        image, own = read_image(path), self._device
+        assert image.device is not None
+        if not image.target.is_runnable:
+            raise HostRuntimeError(f"{path} was built for another CPU: {image.target.why_not_runnable()}")
+        if image.device.arch != own.arch or image.device.cols > own.cols:
+            raise HostRuntimeError(
+                f"{path} was built for {image.device.cols} columns of {image.device.name}, and this runtime has "
+                f"{own.cols} of {own.name}; call set_current_device({image.device.name!r})"
+            )
+        try:
+            context = _Context(path.resolve(), image, image.load())
+        except (CompileError, MemoryError) as problem:
+            raise HostRuntimeError(f"{path}: {problem}") from None
+        while len(self._contexts) >= own.contexts:
+            self._evict(next(iter(self._contexts)))
+        return self._contexts.setdefault(key, context)
+
+
+def _identity(path: str | os.PathLike[str]) -> Identity:
+    try:
+        status = os.stat(path)  # noqa: PTH116, making a Path takes longer
+    except (OSError, TypeError, ValueError) as problem:
+        raise HostRuntimeError(f"{path} cannot be read: {getattr(problem, 'strerror', problem)}") from None
+    return status.st_dev, status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
+
+
+_defaults = {device.arch: Emulator(device) for device in PROFILES.values()}
+
+
+def default_runtime() -> HostRuntime:
+    """The emulator of the current device's architecture, or of the default NPU's."""
+    return _defaults[(get_current_device() or DEFAULT_DEVICE).arch]

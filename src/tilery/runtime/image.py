@@ -1,0 +1,127 @@
+"""All that it takes to run a compiled program, and the file that carries it to another process.
+
+The file is safetensors: the tensors `code` and `constant0`, `constant1`..., and a JSON description in its metadata.
+"""
+
+from __future__ import annotations
+
+import hashlib
+import json
+import os
+from collections.abc import Sequence
+from dataclasses import astuple, dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from tilery import arrays
+from tilery.arrays.memory import bytes_of
+from tilery.codegen.cache import Artifact
+from tilery.dtypes import INT64, Array, as_dtype
+from tilery.errors import HostRuntimeError, TensorFileError, brief
+from tilery.events import LOG_HEADER
+from tilery.runtime.devices import Device, from_name
+from tilery.runtime.executable import Code, Executable
+from tilery.runtime.parameters import Parameter
+from tilery.target import Target
+
+FORMAT_VERSION = 1
+_VERSION, _DESCRIPTION, _CHECKSUM = (f"tilery.image{suffix}" for suffix in ("_version", "", "_sha256"))
+
+
+@dataclass(frozen=True)
+class Image:
+    name: str
+    target: Target
+    artifact: Artifact
+    inputs: Sequence[Parameter]
+    outputs: Sequence[Parameter]
+    constants: Sequence[Array]
+    device: Device | None = None
+    is_traced: bool = False
+
+    @property
+    def log(self) -> Parameter:
+        """What a traced program takes before its inputs."""
+        assert self.device is not None
+        return Parameter("log", INT64, (len(LOG_HEADER) + self.device.cores,))
+
+    def load(self) -> Executable:
+        """Puts the code into this process, and packs the constants."""
+        artifact, fixed = self.artifact, list(self.constants)
+        code = Code(artifact, ["tilery_main", *["tilery_prepare"] * bool(artifact.derived)])
+        if artifact.derived:
+            constants = [Parameter("constant", as_dtype(array.dtype), array.shape) for array in fixed]
+            derived = [Parameter("packed weights", as_dtype(dtype), tuple(shape)) for dtype, shape in artifact.derived]
+            packed = [parameter.empty() for parameter in derived]
+            Executable(self.name, code, "tilery_prepare", constants, derived).time(fixed, packed, 1)
+            fixed += packed
+        inputs = [self.log, *self.inputs] if self.is_traced else self.inputs
+        return Executable(self.name, code, "tilery_main", inputs, self.outputs, [fixed[at] for at in artifact.bound])
+
+
+def write_image(path: Path, image: Image) -> None:
+    assert image.device is not None
+    target, artifact = image.target, image.artifact
+    description = json.dumps(
+        {
+            "name": image.name,
+            "target": [target.cpu, target.triple, sorted(target.features)],
+            "device": [image.device.name, image.device.cols],
+            "traced": image.is_traced,
+            "inputs": [[each.name, each.dtype.name, each.shape] for each in image.inputs],
+            "outputs": [[each.name, each.dtype.name, each.shape] for each in image.outputs],
+            "artifact": astuple(artifact)[1:],
+        }
+    )
+    tensors = {"code": np.frombuffer(artifact.code, np.uint8)}
+    tensors |= {f"constant{place}": array for place, array in enumerate(image.constants)}
+    metadata = {_VERSION: str(FORMAT_VERSION), _DESCRIPTION: description, _CHECKSUM: _checksum(description, tensors)}
+    arrays.save(path, tensors, metadata)
+
+
+def read_image(path: str | os.PathLike[str]) -> Image:
+    """It is read, not mapped, so nothing that happens to the file later can reach the code."""
+    try:
+        file = arrays.load(path, mmap=False)
+        tensors, metadata = {name: nd.numpy() for name, nd in file.items()}, file.metadata
+    except TensorFileError as problem:
+        raise HostRuntimeError(f"the kernel image is damaged, or is none: {problem}") from None
+    except OSError as problem:
+        raise HostRuntimeError(f"the kernel image {path} cannot be read: {problem.strerror}") from None
+    if _VERSION not in metadata:
+        raise HostRuntimeError(f"{path} is damaged, or holds tensors and is no kernel image")
+    if metadata[_VERSION] != str(FORMAT_VERSION):
+        raise HostRuntimeError(
+            f"{path} has image format version {brief(metadata[_VERSION])}; this Tilery reads {FORMAT_VERSION}"
+        )
+    if metadata.get(_CHECKSUM) != _checksum(metadata.get(_DESCRIPTION, ""), tensors):
+        raise HostRuntimeError(f"{path} is damaged: its checksum does not match; export it again")
+    return _described(json.loads(metadata[_DESCRIPTION]), tensors)
+
+
+def _described(description: dict[str, Any], tensors: dict[str, Array]) -> Image:
+    cpu, triple, features = description["target"]
+    inputs, outputs = (
+        [Parameter(name, as_dtype(dtype), tuple(shape)) for name, dtype, shape in description[role]]
+        for role in ("inputs", "outputs")
+    )
+    return Image(
+        description["name"],
+        Target(cpu, triple, frozenset(features), 0, 0),
+        Artifact(tensors["code"].tobytes(), *description["artifact"]),
+        inputs,
+        outputs,
+        [tensors[f"constant{place}"] for place in range(len(tensors) - 1)],
+        from_name(*description["device"]),
+        description["traced"],
+    )
+
+
+def _checksum(description: str, tensors: dict[str, Array]) -> str:
+    types = [(name, array.dtype.name, array.shape) for name, array in tensors.items()]
+    digest = hashlib.sha256(json.dumps([description, types]).encode())
+    for array in tensors.values():
+        digest.update(bytes_of(array).data)
+    return digest.hexdigest()

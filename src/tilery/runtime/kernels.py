@@ -1,0 +1,51 @@
+"""Kernels on disk."""
+
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from tilery.errors import ArgumentError
+from tilery.runtime.devices import Device, as_device
+from tilery.runtime.emulator import default_runtime
+from tilery.runtime.host import KernelHandle, KernelResult
+from tilery.runtime.image import Image, write_image
+from tilery.runtime.instructions import Launch, encode
+from tilery.runtime.tensors import NpuTensor
+from tilery.runtime.tracing import TraceConfig
+from tilery.storage import write_whole
+
+
+@dataclass
+class NPUKernel:
+    """An image and an instruction file. Neither is read until the kernel is loaded."""
+
+    xclbin_path: str | os.PathLike[str]
+    insts_path: str | os.PathLike[str]
+    kernel_name: str | None = None
+    trace_config: TraceConfig | None = None
+    num_host_bos: int | None = None
+    """The most buffers that a run may have, those of a trace included."""
+
+    def __call__(self, *args: NpuTensor, **options: Any) -> tuple[KernelHandle, KernelResult]:
+        return default_runtime().load_and_run(self, args, **options)
+
+
+def export_device(device: Device | str | None, trace_config: TraceConfig | None) -> Device:
+    """Checks the arguments of an `export_npu`, and returns the NPU that it is for."""
+    chosen = as_device(device or "npu")
+    if chosen is None or not isinstance(trace_config, TraceConfig | None):
+        raise ArgumentError(f"export_npu: needs an NPU, and a TraceConfig or None; got {device!r} and {trace_config!r}")
+    return chosen
+
+
+def export(
+    folder: str | os.PathLike[str], image: Image, launches: Sequence[Launch], trace_config: TraceConfig | None
+) -> NPUKernel:
+    code, instructions = (Path(folder).absolute() / f"{image.name}{suffix}" for suffix in (".npu", ".insts.bin"))
+    write_image(code, image)
+    write_whole(instructions, encode(launches))
+    buffers = len({number for launch in launches for number in launch.bindings})
+    for_trace = trace_config.extra_buffers if trace_config else 0
+    return NPUKernel(code, instructions, image.name, trace_config, buffers + for_trace)

@@ -1,0 +1,89 @@
+"""What to trace, where the trace goes, and the timeline that it makes."""
+
+import json
+import os
+from collections import defaultdict
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from tilery.config import as_integer
+from tilery.dtypes import MAX_ELEMENTS, Array
+from tilery.errors import ArgumentError, HostRuntimeError, brief
+from tilery.events import EVENT_WORDS, EventKind
+from tilery.runtime.words import read_hex, write_hex
+from tilery.storage import write_whole
+
+OVERFLOWED = 1 << 31
+"""In a status word, beside the number of the core."""
+
+
+@dataclass(frozen=True)
+class TraceConfig:
+    trace_size: int
+    """In bytes. An event takes 16."""
+    trace_file: str | os.PathLike[str] = "trace.txt"
+    reuse_output_buffer: bool = False
+    enable_ctrl_pkts: bool = False
+
+    def __post_init__(self) -> None:
+        size = as_integer(self.trace_size)
+        if size is None or not 0 < size <= MAX_ELEMENTS or size % 4:
+            raise ArgumentError(f"trace_size must be a positive multiple of 4 bytes, got {brief(self.trace_size)}")
+        if self.reuse_output_buffer and self.enable_ctrl_pkts:
+            raise ArgumentError("reuse_output_buffer and enable_ctrl_pkts exclude each other; choose one")
+
+    @property
+    def extra_buffers(self) -> int:
+        """How many follow a kernel's own arguments."""
+        return 0 if self.reuse_output_buffer else 2 if self.enable_ctrl_pkts else 1
+
+    def write_trace(self, trace: Any) -> None:
+        """One word on each line of `trace_file`."""
+        words = np.asarray(trace).reshape(-1)
+        if words.size and (words.dtype.kind not in "iu" or words.min() < 0 or words.max() >= 1 << 32):
+            raise ArgumentError(f"write_trace: expected uint32 words, got {brief(trace)}")
+        write_hex(self.trace_file, words)
+
+    def read_trace(self) -> Array:
+        return read_hex(self.trace_file)
+
+    def trace_to_json(self, path: str | os.PathLike[str] | None = None) -> dict[str, Any]:
+        """The timeline of `trace_file`, which is also written to `path` for Perfetto to open."""
+        timeline = _timeline(self.read_trace(), os.fspath(self.trace_file))
+        if path is not None and Path(path).resolve() != Path(self.trace_file).resolve():
+            write_whole(Path(path), json.dumps(timeline).encode())
+        return timeline
+
+
+def _timeline(words: Array, name: str) -> dict[str, Any]:
+    """One thread for each core, with a slice for each kernel and each copy. Times are in microseconds."""
+    rows = words[: len(words) // EVENT_WORDS * EVENT_WORDS].reshape(-1, EVENT_WORDS)
+    events = [(head >> 8, head & 0xFF, detail, low | high << 32) for head, detail, low, high in rows.tolist() if head]
+    times = [time for *_, time in events] or [0]
+    origin, end = min(times), max(times)
+    slices: list[dict[str, Any]] = []
+    opened: dict[int, list[dict[str, Any]]] = defaultdict(list)
+    for core, kind, detail, time in events:
+        if kind not in list(EventKind) or (kind == EventKind.END and not opened[core]):
+            raise HostRuntimeError(f"{name} is damaged, or is not Tilery's trace: core {core} has a stray event {kind}")
+        if kind == EventKind.END:
+            finished = opened[core].pop()
+            finished["dur"] = (time - origin) / 1e3 - finished["ts"]
+            continue
+        is_kernel = kind == EventKind.START
+        slices.append(
+            {
+                "name": f"kernel {detail}" if is_kernel else EventKind(kind).name.lower(),
+                **{"ph": "X", "pid": 0, "tid": core, "args": {} if is_kernel else {"bytes": detail}},
+                **{"ts": (time - origin) / 1e3, "dur": (end - time) / 1e3},  # if the buffer ran out before its end
+            }
+        )
+        opened[core].append(slices[-1])
+    names = [
+        {"name": "thread_name", "ph": "M", "pid": 0, "tid": core, "args": {"name": f"core {core}"}}
+        for core in sorted(opened)
+    ]
+    return {"traceEvents": names + slices, "displayTimeUnit": "ns"}
