@@ -38,14 +38,14 @@ def distributed_matmul():
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    arguments.add_trace_arg(arguments.add_compile_args(parser)).set_defaults(trace_size=8192)
+    parser.add_argument("-d", "--dev", default="npu", help="the NPU")
     args = parser.parse_args()
     runtime.set_current_device(arguments.device_from_args(args))
     module = distributed_matmul()
     print(module.explain())
 
     a, b, c = runtime.rand(M, K), runtime.rand(K, N), runtime.zeros(M, N)
-    trace = runtime.TraceConfig(args.trace_size, enable_ctrl_pkts=True)
+    trace = runtime.TraceConfig(8192, enable_ctrl_pkts=True)
     with tempfile.TemporaryDirectory() as folder:
         kernel = module.export_npu(folder, trace)
         if runtime.default_runtime().run_test(kernel, [a, b, c], {2: np.matmul(a, b)}):

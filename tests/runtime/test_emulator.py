@@ -151,7 +151,12 @@ def test_the_least_recently_used_context_goes_first(tmp_path, args):
     assert emulator.load(kernels[0]) is handles[0]
     with pytest.raises(R.HostRuntimeError, match="evicted"):
         emulator.run(handles[1], args, only_if_loaded=True)
-    assert emulator.run(handles[1], args).is_success()
+    assert (
+        emulator.run(handles[1], args).is_success() and emulator.run(handles[1], args, only_if_loaded=True).is_success()
+    )
+    R.set_current_device(R.NPU1Col1())
+    with pytest.raises(R.HostRuntimeError, match="2 columns.*1 columns"):
+        emulator.run(handles[1], args)
 
 
 def test_a_file_exported_anew_is_loaded_anew(kernel, args, tmp_path):

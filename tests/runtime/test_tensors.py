@@ -83,7 +83,7 @@ def test_a_raw_write_is_stale_on_the_device_and_caught_on_request(increment, mon
     assert increment(unchecked)[3] == 1
     monkeypatch.setenv("TILERY_CHECK", "1")
     tensor = increment(R.arange(32, dtype="int32"))
-    tensor[0] = 0
+    tensor[:2] += 1
     raw(tensor.to("npu"))[3:5] = -1
     with pytest.raises(R.HostRuntimeError, match=r"bytes \[12, 20\)"):
         increment(tensor) if notice == "dispatch" else tensor.numpy()
@@ -138,6 +138,7 @@ def test_devices_that_a_tensor_admits():
         (lambda: R.arange(3), np.arange(3)),
         (lambda: R.arange(5, 0, -2), np.array([5, 3, 1])),
         (lambda: R.arange(0, 1, 0.25, (2, 2)), np.array([[0, 0.25], [0.5, 0.75]], "f4")),
+        (lambda: R.arange(2, shape=(1, 2)), np.array([[0, 1]])),
         (lambda: R.arange(shape=(2, 2), dtype="uint8"), np.array([[0, 1], [2, 3]], "u1")),
         (lambda: R.randint(4, 5, (2,)), np.array([4, 4])),
         (lambda: R.zeros_like(np.ones(2, "i2")), np.zeros(2, "i2")),

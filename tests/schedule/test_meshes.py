@@ -78,6 +78,11 @@ def test_more_processors_than_iterations_or_threads():
         (lambda s: s.pack_at("i", 1, "L1"), "npu2", "needs 2,097,152 bytes of L1, but npu2 has 524,288"),
         (lambda s: s.buffer_at("i", "BT"), "npu", "needs 4,096 bytes of BT, but ascend910b has 1,024"),
         (lambda s: s.distributed_buffer_at("i", 1, ["mx", "*"]), "npu", "needs 1,048,576 bytes of L1"),
+        (
+            lambda s: (s.distribute("i", "*"), s.tile("j", {"j1": 200}), s.pack_at("j", 1, "L1")),
+            "npu1",
+            "needs 819,200",
+        ),
         (lambda s: s.pack_at("j", 1, "L0B"), "cpu", "'L0B', a memory of an NPU"),
     ],
 )

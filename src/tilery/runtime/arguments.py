@@ -8,7 +8,7 @@ __all__ = ["add_compile_args", "add_runtime_args", "add_benchmark_args", "add_tr
 
 
 def add_compile_args(parser: ArgumentParser) -> ArgumentParser:
-    parser.add_argument("-d", "--dev", default=DEFAULT_DEVICE.name, choices=["npu", *PROFILES], help="the NPU")
+    parser.add_argument("-d", "--dev", default=DEFAULT_DEVICE.name, help=f"one of {', '.join(PROFILES)}")
     parser.add_argument("--xclbin-path", help="where the kernel's image goes")
     parser.add_argument("--insts-path", help="where its instructions go")
     return parser

@@ -23,4 +23,6 @@ def close_elements(dtype: Any, a: Any, b: Any) -> Array:
 
 def bfloat16_safe_allclose(dtype: Any, a: Any, b: Any) -> bool:
     """Narrow floats are compared in float32, whose range holds them all."""
-    return bool(close_elements(dtype, a, b).all())
+    first, second = as_array(a, "a"), as_array(b, "b")
+    comparable = first.shape == second.shape or not first.ndim or not second.ndim
+    return comparable and bool(close_elements(dtype, first, second).all())

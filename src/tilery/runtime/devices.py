@@ -33,9 +33,15 @@ class Device:
     def cores(self) -> int:
         return self.cols * self.rows
 
+    def fits_in(self, other: Device) -> bool:
+        return self.arch == other.arch and self.cols <= other.cols
+
+    def __str__(self) -> str:
+        return f"{self.name} ({self.arch}, {self.cols} columns)"
+
     @property
     def memory(self) -> Mapping[str, int]:
-        """The bytes that a core has of each on-chip memory."""
+        """The bytes that a core can use of each on-chip memory."""
         return {name: size * KIB for name, size in zip(MEMORIES, self.memory_kib, strict=True)}
 
 

@@ -30,18 +30,17 @@ class _Context:
     path: Path
     image: Image
     executable: Executable
-    handles: dict[Identity, _Handle] = field(default_factory=dict)
+    sequences: dict[Identity, tuple[_Handle, Sequencer]] = field(default_factory=dict)
     """By the identity of the instruction file."""
 
 
 @dataclass(eq=False)
 class _Handle(KernelHandle):
-    """It holds no code once its context is evicted."""
+    """It holds no code, so eviction frees that."""
 
     runtime: Emulator
     files: tuple[Path, Path, str | None]
-    key: Identity
-    sequencer: Sequencer | None = field(repr=False)
+    identities: tuple[Identity, Identity]
 
 
 class Emulator(HostRuntime):
@@ -67,7 +66,7 @@ class Emulator(HostRuntime):
             raise HostRuntimeError(f"load: expected an NPUKernel, got {type(kernel).__name__}") from None
         self.check_device_consistency()
         with self._lock:
-            return self._load(*files)
+            return self._load(*files)[0]
 
     def run(
         self,
@@ -81,59 +80,54 @@ class Emulator(HostRuntime):
             raise HostRuntimeError(f"run: expected a handle from this runtime's load(), got {type(handle).__name__}")
         self.check_device_consistency()
         with self._lock:
-            if handle.sequencer is None:
-                if only_if_loaded:
-                    raise HostRuntimeError(f"the kernel {handle.files[0]} was evicted, and is no longer loaded")
-                handle = self._load(*handle.files)
-            self._contexts.move_to_end(handle.key)
-            sequencer = handle.sequencer
-        assert sequencer is not None
-        result = sequencer.run(args, trace_config)
+            key, sequence = handle.identities
+            context = self._contexts.get(key)
+            if loaded := context and context.sequences.get(sequence):
+                self._contexts.move_to_end(key)
+            elif only_if_loaded:
+                raise HostRuntimeError(f"the kernel {handle.files[0]} was evicted, and is no longer loaded")
+            else:
+                loaded = self._load(*handle.files)
+                handle.identities = loaded[0].identities
+        result = loaded[1].run(args, trace_config)
         if fail_on_error and result.error:
             raise HostRuntimeError(result.error)
         return result
 
     def cleanup(self) -> None:
         with self._lock:
-            for key in list(self._contexts):
-                self._evict(key)
+            self._contexts.clear()  # a run that is under way keeps its code
 
     def evict_context(self, path: str | os.PathLike[str]) -> None:
         """By name, since the file may be gone or replaced; and by identity, since it may have several names."""
-        with self._lock:
+        with self._lock, suppress(HostRuntimeError, TypeError, ValueError):
             resolved = Path(os.path.realpath(path))
             for key in [key for key, context in self._contexts.items() if context.path == resolved]:
-                self._evict(key)
-            with suppress(HostRuntimeError):
-                self._evict(_identity(path))
-
-    def _evict(self, key: Identity) -> None:
-        """A run that is under way keeps its code."""
-        for handle in self._contexts.pop(key).handles.values() if key in self._contexts else ():
-            handle.sequencer = None
+                del self._contexts[key]
+            self._contexts.pop(_identity(path), None)
 
     def _load(
         self, image: str | os.PathLike[str], insts: str | os.PathLike[str], name: str | None, retry: bool = True
-    ) -> _Handle:
+    ) -> tuple[_Handle, Sequencer]:
         key, sequence = _identity(image), _identity(insts)
         context = self._contexts.get(key) or self._open(key, Path(image))
         self._contexts.move_to_end(key)
         if name not in (None, context.image.name):
             raise HostRuntimeError(f"{image} holds the kernel {context.image.name!r}, not {brief(name)}")
-        if handle := context.handles.get(sequence):
-            return handle
+        if loaded := context.sequences.get(sequence):
+            return loaded
         words = self.read_insts(insts)
         if retry and (key, sequence) != (_identity(image), _identity(insts)):  # exported anew while it was read
-            self._evict(key)
+            del self._contexts[key]
             return self._load(image, insts, name, retry=False)
         try:
             sequencer = Sequencer(context.image, context.executable, decode(words))
         except HostRuntimeError as problem:
             raise HostRuntimeError(f"{insts}: {problem}") from None
-        if len(context.handles) >= _MAX_SEQUENCES:
-            context.handles.pop(next(iter(context.handles))).sequencer = None
+        if len(context.sequences) >= _MAX_SEQUENCES:
+            del context.sequences[next(iter(context.sequences))]
         files = Path(image).absolute(), Path(insts).absolute(), name
-        return context.handles.setdefault(sequence, _Handle(self, files, key, sequencer))
+        return context.sequences.setdefault(sequence, (_Handle(self, files, (key, sequence)), sequencer))
 
     def _open(self, key: Identity, path: Path) -> _Context:
         self.evict_context(path)  # what was loaded from an earlier file of this name is stale
@@ -141,17 +135,17 @@ class Emulator(HostRuntime):
         assert image.device is not None
         if not image.target.is_runnable:
             raise HostRuntimeError(f"{path} was built for another CPU: {image.target.why_not_runnable()}")
-        if image.device.arch != own.arch or image.device.cols > own.cols:
+        if not image.device.fits_in(own):
             raise HostRuntimeError(
-                f"{path} was built for {image.device.cols} columns of {image.device.name}, and this runtime has "
-                f"{own.cols} of {own.name}; call set_current_device({image.device.name!r})"
+                f"{path} was built for {image.device}, and this runtime is {own}; "
+                f"default_runtime() suits it after set_current_device({image.device.name!r})"
             )
         try:
             context = _Context(path.resolve(), image, image.load())
         except (CompileError, MemoryError) as problem:
             raise HostRuntimeError(f"{path}: {problem}") from None
         while len(self._contexts) >= own.contexts:
-            self._evict(next(iter(self._contexts)))
+            self._contexts.popitem(last=False)
         return self._contexts.setdefault(key, context)
 
 

@@ -34,6 +34,8 @@ def import_torch() -> Any:
 class Factories(ABC):
     """Each takes `dtype=` and `device=`. An `out=` tensor is filled; it supplies what is omitted, and must match."""
 
+    __slots__ = ()
+
     DEVICES: ClassVar[tuple[str, ...]]
     """The first is the default."""
 
@@ -83,11 +85,8 @@ class Factories(ABC):
 
     @classmethod
     def zeros_like(cls, other: Any, dtype: Any = None, device: str | None = None, out: Self | None = None) -> Self:
-        """On the device of `other`, if that is a tensor of the runtime."""
         if not hasattr(other, "shape") or not hasattr(other, "dtype"):
             raise ArgumentError(f"zeros_like: expected a tensor or an array, got {type(other).__name__}")
-        if device is None and out is None and isinstance(other, Factories) and other.device in cls.DEVICES:
-            device = other.device
         return cls.zeros(other.shape, dtype=other.dtype if dtype is None else dtype, device=device, out=out)
 
     @classmethod
@@ -127,9 +126,10 @@ class Factories(ABC):
     ) -> Self:
         """Uniform from `low` up to but not including `high`."""
         shape, element = cls._type("randint", size, dtype, device, out, INT64)
-        drawn = INT64 if element.is_float else element
-        first = whole_number(low, f"randint: low for {element}", int(drawn.lowest), int(drawn.highest))
-        stop = whole_number(high, f"randint: high for {element}", first + 1, int(drawn.highest) + 1)
+        drawn, exact = INT64 if element.is_float else element, 2 << element.fraction_bits
+        least, most = (-exact, exact) if element.is_float else (int(element.lowest), int(element.highest))
+        first = whole_number(low, f"randint: low for {element}", least, most)
+        stop = whole_number(high, f"randint: high for {element}", first + 1, most + 1)
         values = _random(generator).integers(first, stop, shape, drawn.numpy)
         return cls._holding(convert(element, Ndarray(values)).numpy(), device, out)
 
@@ -145,7 +145,7 @@ class Factories(ABC):
         device: str | None = None,
         out: Self | None = None,
     ) -> Self:
-        """One argument is the end. With a `shape` or an `out`, the end may be left out."""
+        """One argument is the end. With none, it fills a `shape` or an `out` from 0."""
         shape = out.shape if shape is None and isinstance(out, Factories) else shape
         count = None if shape is None else math.prod(as_shape(shape, "arange"))
         bounds = [start, step] if end is None else [start, end, step]
@@ -153,10 +153,12 @@ class Factories(ABC):
         numbers = as_elements(bounds, INT64 if is_whole else FLOAT64, "arange: each argument")
         if not step or not np.isfinite(numbers).all():
             raise ArgumentError(f"arange: needs finite numbers and a step other than 0, got {start}, {end}, {step}")
-        if end is None and count is not None:
-            values = numbers[0] + numbers[-1] * np.arange(count)
+        if end is None and not start and count is not None:
+            values = numbers[-1] * np.arange(count)
         else:
-            values = np.arange(*([0] if end is None else []), *numbers.tolist(), dtype=numbers.dtype)
+            first, stop, stride = ([0] if end is None else []) + numbers.tolist()
+            as_shape(max(0, math.ceil((stop - first) / stride)), "arange")
+            values = np.arange(first, stop, stride, dtype=numbers.dtype)
         size = values.shape if shape is None else shape
         dims, element = cls._type("arange", size, dtype, device, out, INT64 if is_whole else FLOAT32)
         if math.prod(dims) != values.size:

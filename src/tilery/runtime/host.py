@@ -88,10 +88,9 @@ class HostRuntime(ABC):
 
     def check_device_consistency(self) -> None:
         current = get_current_device()
-        if current is not None and (current.arch != (own := self.device()).arch or current.cols > own.cols):
+        if current is not None and not current.fits_in(self.device()):
             raise HostRuntimeError(
-                f"the current device is {current.name} ({current.arch}, {current.cols} columns), "
-                f"which does not fit this runtime's {own.name} ({own.arch}, {own.cols} columns)"
+                f"the current device is {current}, which does not fit this runtime's {self.device()}"
             )
 
     def load_and_run(
@@ -101,6 +100,8 @@ class HostRuntime(ABC):
         handle, config = self.load(kernel), options.pop("trace_config", kernel.trace_config)
         if config is None:
             return handle, self.run(handle, run_args, **options)
+        if not isinstance(config, TraceConfig):
+            raise HostRuntimeError(f"trace_config must be a TraceConfig, got {brief(config)}")
         args = self.prepare_args_for_trace(list(run_args), config)
         if kernel.num_host_bos is not None and len(args) > kernel.num_host_bos:
             raise HostRuntimeError(
@@ -169,6 +170,7 @@ class HostRuntime(ABC):
         if not config.reuse_output_buffer:
             args.append(NpuTensor((config.trace_size + 4 * _MOST_CORES * config.enable_ctrl_pkts,), np.uint8))
         elif args and isinstance(args[-1], NpuTensor):
+            args[-1].storage.check(args[-1].region.start, args[-1].region.stop, writes=True)
             carrier = _Carrier(np.concatenate([bytes_of(args[-1].numpy()), np.zeros(config.trace_size, np.uint8)]))
             carrier.original, args[-1] = args[-1], carrier
         else:

@@ -87,7 +87,7 @@ def read_image(path: str | os.PathLike[str]) -> Image:
         file = arrays.load(path, mmap=False)
         tensors, metadata = {name: nd.numpy() for name, nd in file.items()}, file.metadata
     except TensorFileError as problem:
-        raise HostRuntimeError(f"the kernel image is damaged, or is none: {problem}") from None
+        raise HostRuntimeError(f"a damaged or foreign kernel image: {problem}") from None
     except OSError as problem:
         raise HostRuntimeError(f"the kernel image {path} cannot be read: {problem.strerror}") from None
     if _VERSION not in metadata:

@@ -26,7 +26,7 @@ class NPUKernel:
     kernel_name: str | None = None
     trace_config: TraceConfig | None = None
     num_host_bos: int | None = None
-    """The most buffers that a run may have, those of a trace included."""
+    """The most buffers that a traced run may have."""
 
     def __call__(self, *args: NpuTensor, **options: Any) -> tuple[KernelHandle, KernelResult]:
         return default_runtime().load_and_run(self, args, **options)

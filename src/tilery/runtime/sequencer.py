@@ -12,6 +12,7 @@ from tilery.dtypes import Array
 from tilery.errors import AllocationError, HostRuntimeError
 from tilery.events import LOG_HEADER
 from tilery.runtime.coherence import Region, Storage
+from tilery.runtime.devices import get_current_device
 from tilery.runtime.executable import Executable
 from tilery.runtime.host import KernelResult, declared_argument
 from tilery.runtime.image import Image
@@ -109,8 +110,7 @@ class Sequencer:
             raise HostRuntimeError(f"{name} was built without tracing; use export_npu(folder, trace_config=...)")
         if len(args) != count + config.extra_buffers:
             raise HostRuntimeError(
-                f"{name}: takes {count} buffers and {config.extra_buffers} for this trace, got {len(args)}; "
-                "prepare_args_for_trace adds those"
+                f"{name}: takes {count} buffers and {config.extra_buffers} for the trace; got {len(args)} in all"
             )
         last, own = self._region_of(args[-1], len(args) - 1), list(args[:count])
         requests = self._region_of(args[-2], count) if config.enable_ctrl_pkts else None
@@ -139,6 +139,9 @@ class Sequencer:
     def _execute(self, regions: list[Region], log: Array | None = None) -> KernelResult:
         """With a `log`, the trace's buffer follows the kernel's own. Nothing moves until all is checked."""
         written = self._written if log is None else [*self._written, len(self._types)]
+        current, built_for = get_current_device(), self._image.device
+        if current is not None and built_for is not None and not built_for.fits_in(current):
+            raise HostRuntimeError(f"{self._image.name} was built for {built_for}, and the current device is {current}")
         for first, second in self._apart:
             if regions[first].overlaps(regions[second]):
                 raise HostRuntimeError(f"{self._image.name}: the outputs in arguments {first} and {second} overlap")

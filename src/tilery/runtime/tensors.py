@@ -28,8 +28,7 @@ class NpuTensor(Factories):
     DEVICES: ClassVar[tuple[str, ...]] = ("npu", "cpu")
     HAS_VIEWS: ClassVar[bool] = True
 
-    region: Region
-    _base: NpuTensor | None = None
+    __slots__ = ("region", "_base", "__weakref__")
 
     def __init__(self, shape_or_data: Any, dtype: Any = None, device: str | None = None) -> None:
         what, device, values = type(self).__name__, self.checked_device(device), None
@@ -40,6 +39,7 @@ class NpuTensor(Factories):
             shape, element = values.shape, as_stored_dtype(values.dtype if dtype is None else dtype, what)
             values = values if dtype is None else convert(element, Ndarray(values)).numpy()
         nbytes = math.prod(shape) * element.size
+        self._base: NpuTensor | None = None
         self.region = Region(Storage(nbytes, self.make_transport(nbytes)), 0, shape, element.numpy)
         if values is not None or device == "cpu":
             self.storage.claim(0, nbytes)
@@ -173,7 +173,20 @@ class NpuTensor(Factories):
         return self
 
     def __getitem__(self, index: Any) -> Any:
-        return self.numpy()[index]
+        """A copy: a view would change at the next pull, and `t[a:b] += 1` would write through it unrecorded."""
+        return self.numpy()[index].copy()
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(self.numpy().copy())
+
+    def __bool__(self) -> bool:
+        return bool(self.numpy())
+
+    def __int__(self) -> int:
+        return int(self.numpy())
+
+    def __float__(self) -> float:
+        return float(self.numpy())
 
     def __setitem__(self, index: Any, value: Any) -> None:
         with self.mutate() as array:
@@ -210,6 +223,8 @@ class NpuTensor(Factories):
 
 class CPUOnlyTensor(NpuTensor):
     """The same interface with no memory on a device."""
+
+    __slots__ = ()
 
     DEVICES = ("cpu",)
 

@@ -32,6 +32,8 @@ class TraceConfig:
         size = as_integer(self.trace_size)
         if size is None or not 0 < size <= MAX_ELEMENTS or size % 4:
             raise ArgumentError(f"trace_size must be a positive multiple of 4 bytes, got {brief(self.trace_size)}")
+        if not isinstance(self.trace_file, str | os.PathLike) or Path(self.trace_file).is_dir():
+            raise ArgumentError(f"trace_file must be a file's path, got {brief(self.trace_file)}")
         if self.reuse_output_buffer and self.enable_ctrl_pkts:
             raise ArgumentError("reuse_output_buffer and enable_ctrl_pkts exclude each other; choose one")
 
@@ -51,7 +53,7 @@ class TraceConfig:
         return read_hex(self.trace_file)
 
     def trace_to_json(self, path: str | os.PathLike[str] | None = None) -> dict[str, Any]:
-        """The timeline of `trace_file`, which is also written to `path` for Perfetto to open."""
+        """The timeline of `trace_file`, which is also written to `path` for Perfetto, unless that is the same file."""
         timeline = _timeline(self.read_trace(), os.fspath(self.trace_file))
         if path is not None and Path(path).resolve() != Path(self.trace_file).resolve():
             write_whole(Path(path), json.dumps(timeline).encode())

@@ -34,7 +34,10 @@ def read_hex(path: str | os.PathLike[str]) -> Array:
 
 
 def write_hex(path: str | os.PathLike[str], words: Array) -> None:
-    write_whole(Path(path), f"{words.astype('>u4').tobytes().hex(chr(10), 4)}\n".lstrip().encode())
+    try:
+        write_whole(Path(path), f"{words.astype('>u4').tobytes().hex(chr(10), 4)}\n".lstrip().encode())
+    except OSError as problem:
+        raise HostRuntimeError(f"{path} cannot be written: {problem.strerror}") from None
 
 
 def _content(path: Path) -> bytes:

@@ -4,8 +4,8 @@ from collections.abc import Iterator
 
 from tilery.errors import ScheduleError
 from tilery.ir import visit
-from tilery.ir.expressions import Buffer
-from tilery.ir.statements import Allocate, Block
+from tilery.ir.expressions import Buffer, ceil_div
+from tilery.ir.statements import Allocate, Block, For
 from tilery.runtime.devices import MEMORIES, NEAREST_MEMORY, SHARED_MEMORY, Device
 from tilery.schedule.lower import LoweredKernel
 from tilery.schedule.mesh import Mesh
@@ -37,14 +37,22 @@ def misfit(lowered: LoweredKernel, device: Device | None) -> str | None:
 
 
 def peaks(lowered: LoweredKernel, device: Device) -> dict[str, tuple[int, list[Buffer]]]:
-    """For each memory that is used: the most bytes at one time, and the buffers that take them."""
-    shards_in = SHARED_MEMORY if lowered.mesh.memory_count <= device.cols else NEAREST_MEMORY
+    """For each memory that is used: the most bytes at one time, and the buffers that take them.
+
+    A column's L1 holds the private buffers of all its cores.
+    """
+    mesh = lowered.mesh
+    tasks = tuple(each for each in visit.statements(lowered.body) if isinstance(each, For) and each.kind == "parallel")
+    private = set(map(visit.defined_by, visit.statements(tasks)))
+    sharers = ceil_div(mesh.processor_count, device.cols) if mesh.processors else device.rows
+    shards_in = SHARED_MEMORY if mesh.memory_count <= device.cols else NEAREST_MEMORY
     places = {"local": NEAREST_MEMORY, MESH_SPACE: shards_in} | {memory: memory for memory in MEMORIES}
     found: dict[str, tuple[int, list[Buffer]]] = {}
     for live in live_buffers(lowered.body):
         if memory := places.get(live[-1].space):
             together = [buffer for buffer in live if places.get(buffer.space) == memory]
-            needed = sum(bytes_per_memory(buffer, lowered.mesh) for buffer in together)
+            copies = [sharers if memory == SHARED_MEMORY and buffer in private else 1 for buffer in together]
+            needed = sum(bytes_per_memory(each, mesh) * count for each, count in zip(together, copies, strict=True))
             if memory not in found or needed > found[memory][0]:
                 found[memory] = needed, together
     return found
