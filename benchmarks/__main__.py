@@ -6,7 +6,7 @@ import numpy as np
 import threadpoolctl
 import torch
 
-from benchmarks import convolution, gemm, npu, operators, overheads, weights
+from benchmarks import convolution, gemm, npu, operators, overheads, tiles, weights
 from benchmarks.report import console
 from tilery.target import host
 
@@ -19,6 +19,10 @@ SUITES = {
     "overheads": overheads.run,
     "weights": weights.run,
     "npu": npu.run,
+    "tiles": tiles.elementwise,
+    "rows": tiles.rows,
+    "blocks": tiles.blocks,
+    "launches": tiles.launches,
 }
 
 if unknown := [name for name in sys.argv[1:] if name not in SUITES]:

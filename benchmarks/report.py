@@ -5,7 +5,7 @@ import statistics
 import subprocess
 import sys
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 import threadpoolctl
@@ -28,6 +28,8 @@ class Contest:
     peers: Mapping[str, Call]
     """Each returns the same values as `tilery`."""
     operations: int = 0
+    beside: Mapping[str, Call] = field(default_factory=dict)
+    """Checked and timed too, but left out of the ratio."""
 
 
 def random(*shape: int) -> np.ndarray:
@@ -65,10 +67,10 @@ def compare(
         ratios = []
         for contest in contests():
             _check(contest)
-            result = race({"tilery": contest.tilery, **contest.peers}, rounds)
+            result = race({"tilery": contest.tilery, **contest.peers, **contest.beside}, rounds)
             seconds = result.seconds("tilery")
             ratios.append(min(result.speedup("tilery", peer) for peer in contest.peers))
-            peers = ", ".join(f"{peer} {result.seconds(peer) * 1e3:.4g}" for peer in contest.peers)
+            peers = ", ".join(f"{peer} {result.seconds(peer) * 1e3:.4g}" for peer in (*contest.peers, *contest.beside))
             speed = f"{contest.operations / seconds / 1e9:.0f}" if contest.operations else ""
             table.add_row(contest.name, f"{seconds * 1e3:.4g}", speed, peers, f"{ratios[-1]:.2f}")
         table.caption = f"geometric mean {statistics.geometric_mean(ratios):.2f}, lowest {min(ratios):.2f}"
@@ -77,7 +79,7 @@ def compare(
 
 def _check(contest: Contest) -> None:
     actual = np.array(contest.tilery())
-    for peer in contest.peers.values():
+    for peer in (*contest.peers.values(), *contest.beside.values()):
         expected = np.asarray(peer())
         np.testing.assert_allclose(
             actual, expected, rtol=1e-4, atol=1e-4 * np.abs(expected).max(), err_msg=contest.name

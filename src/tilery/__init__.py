@@ -1,6 +1,6 @@
 """Tilery: a tensor compiler and runtime."""
 
-from tilery import arrays, op, runtime
+from tilery import arrays, op, runtime, tile
 from tilery.backends.backend import Backend
 from tilery.backends.compiler import Compiler
 from tilery.backends.evaluation import Evaluator, Executor
@@ -27,7 +27,7 @@ from tilery.schedule.plan import DEFAULT_ROOT
 from tilery.schedule.scheduler import Schedule, Scheduler
 
 __all__ = [
-    "__version__", "op", "arrays", "runtime",
+    "__version__", "op", "arrays", "runtime", "tile",
     "compile", "load_graph", "set_num_threads", "get_num_threads", "DEFAULT_ROOT",
     "TensorType", "ConstantTensorType", "Tensor", "Operator", "Operation", "Node", "Graph",
     "Backend", "Scheduler", "Schedule", "Compiler", "Module", "Evaluator", "Executor",

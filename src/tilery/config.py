@@ -30,6 +30,10 @@ def checks_writes() -> bool:
     return os.environ.get("TILERY_CHECK", "") not in ("", "0")
 
 
+def interprets() -> bool:
+    return os.environ.get("TILERY_INTERPRET", "") not in ("", "0")
+
+
 def default_cpu() -> str:
     return os.environ.get("TILERY_CPU") or "native"
 

@@ -35,6 +35,22 @@ class HostRuntimeError(TileryError, RuntimeError):
     """A kernel for the NPU cannot be loaded, was refused its arguments, or failed."""
 
 
+class KernelError(TileryError, RuntimeError):
+    """A tile kernel breaks a rule of the language, or does not fit the device."""
+
+
+class KernelTypeError(TileryError, TypeError):
+    """A tile kernel gives an operation the wrong kind of thing."""
+
+
+class KernelBoundsError(KernelError, IndexError, ValueError):
+    """A running tile kernel was stopped before it left its tensors."""
+
+
+class KernelAssertionError(KernelError, AssertionError):
+    """A `device_assert` or a `static_assert` failed."""
+
+
 def choices(names: Iterable[object]) -> str:
     """Lists the legal values in an error message."""
     return ", ".join(map(repr, names)) or "none"

@@ -1,13 +1,23 @@
-"""What compiled code and the runtime agree on about traces.
+"""What compiled code and the runtime agree on about traces and failed checks.
 
 An event is four little-endian words: kind | core << 8, a detail, and a 64-bit time in nanoseconds.
 A traced program also takes a log of int64: `LOG_HEADER`, then each core's count of events that did not fit.
+
+After its other parameters, a program may take the record of its call, in int64: `RECORD_HEADER`, then the
+bytes of each argument.
 """
 
 from enum import IntEnum
+from typing import TypeAlias
+
+from tilery.errors import KernelAssertionError, KernelBoundsError, KernelError
 
 EVENT_WORDS = 4
 LOG_HEADER = ("used bytes", "capacity", "address of the events")
+RECORD_HEADER = ("failed check, from 1", "its first value", "its second value")
+
+Failure: TypeAlias = tuple[bool, str, str]
+"""Whether a check is a user's assertion; a template for its two values; and text to follow as it is."""
 
 
 class EventKind(IntEnum):
@@ -17,3 +27,8 @@ class EventKind(IntEnum):
     END = 2
     COPY_IN = 3
     COPY_OUT = 4
+
+
+def error_of(failure: Failure, first: int, second: int) -> KernelError:
+    is_assertion, template, text = failure
+    return (KernelAssertionError if is_assertion else KernelBoundsError)(template.format(first, second) + text)

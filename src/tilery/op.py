@@ -26,6 +26,8 @@ from tilery.graph.ops.elementwise import (
 from tilery.graph.ops.movement import pad, pad2d, reshape, transpose, unpad
 from tilery.graph.ops.reduction import max_, mean, min_, sum_
 from tilery.graph.ops.windows import avg_pool2d, conv2d, max_pool2d
+from tilery.kernels.attention import attention
+from tilery.kernels.normalisation import layer_norm, rms_norm, softmax
 
 max, min, sum = max_, min_, sum_
 
@@ -36,4 +38,5 @@ __all__ = [
     "add", "sub", "mul", "div", "maximum", "minimum", "equal", "not_equal", "where", "cast",
     "relu", "exp", "log", "sqrt", "tanh", "erf", "sigmoid", "gelu",
     "sum", "mean", "max", "min", "compute", "reduce_axis",
+    "softmax", "layer_norm", "rms_norm", "attention",
 ]  # fmt: skip

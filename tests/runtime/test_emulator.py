@@ -71,7 +71,7 @@ def test_the_instruction_file_is_followed(kernel, args, tmp_path):
 @pytest.mark.parametrize(
     ("launches", "message"),
     [
-        ([Launch((0,))], "on 2 buffers"),
+        ([Launch((0,))], "binds 1 buffers"),
         ([Launch((0, 5))], "nothing to argument 1"),
         ([Launch((0, 1), 9)], "9 blocks"),
         ([], "no launch"),

@@ -1,7 +1,7 @@
 """One graph of known sizes on its way to machine code."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
@@ -12,12 +12,12 @@ from tilery.codegen.export import Bundle
 from tilery.dtypes import as_dtype
 from tilery.graph.graph import Graph
 from tilery.graph.node import Node
+from tilery.graph.opaque import OpaqueOperator
 from tilery.graph.types import buffer_for
 from tilery.ir.expressions import Buffer, static
 from tilery.ir.printer import program_text
 from tilery.ir.statements import Program
 from tilery.passes import pipeline
-from tilery.passes.trace import log_buffer
 from tilery.runtime.devices import Device
 from tilery.runtime.image import Image
 from tilery.runtime.parameters import Parameter
@@ -75,16 +75,17 @@ class Build:
         groups = [graph.inputs_nodes, graph.results, *(node.sources for node in graph.all_nodes)]
         edges = [[places[node] for node in group] for group in groups]
         machine = (target.l1_bytes, target.l2_bytes, target.threads, self.device, self.is_traced)
-        return repr((self.generator.name, nodes, edges, machine))
+        operators = [node.operator for node in graph.nodes.values() if isinstance(node.operator, OpaqueOperator)]
+        # A user's kernel may have been edited, so its code must be looked at.
+        code = all(each.is_built_in for each in operators) or (program_text(self.flat()), self.lowered.failures)
+        return repr((self.generator.name, nodes, edges, machine, code))
 
     @cached_property
     def lowered(self) -> LoweredGraph:
-        lowered = lower_graph(self.graph, self.plans, self.target, self.device)
+        lowered = lower_graph(self.graph, self.plans, self.target, self.device, is_traced=self.is_traced)
         for kernel in lowered.kernels:
             check_capacity(kernel, self.device)
-        if self.device is None or not self.is_traced:
-            return lowered
-        return replace(lowered, program=replace(lowered.program, log=log_buffer(self.device.cores)))
+        return lowered
 
     def structured_text(self) -> str:
         return program_text(self.lowered.program)
@@ -102,7 +103,7 @@ class Build:
         places = {buffer: place for place, buffer in enumerate([*lowered.constants, *lowered.derived])}
         derived = [(buffer.dtype.name, list(map(static, buffer.shape))) for buffer in lowered.derived]
         bound = [places[buffer] for buffer in lowered.bound]
-        return cache.Artifact(code, flat.shared_bytes, flat.worker_bytes, derived, bound)
+        return cache.Artifact(code, flat.shared_bytes, flat.worker_bytes, derived, bound, lowered.failures)
 
     def _dump(self, folder: Path) -> None:
         stages = list(pipeline.stages(self.lowered.program, self.target))

@@ -37,6 +37,8 @@ def explain(build: Build) -> str:
             f"kernel {number}: {label(kernel.kernel.node)}",
             indent("\n".join([*_kernel(kernel, target), *_on_chip(kernel, build.device)]), "  "),
         ]
+    for node, body in lowered.opaque:
+        lines += ["", f"tile kernel: {label(node)} ({node.operator.name})", *(f"  {note}" for note in body.notes)]
     return "\n".join(lines)
 
 

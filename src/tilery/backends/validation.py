@@ -17,12 +17,14 @@ from tilery.compute.evaluate import evaluate
 from tilery.dtypes import BOOL, Array, as_dtype
 from tilery.graph.graph import Graph
 from tilery.graph.node import SOURCE, Node
+from tilery.graph.opaque import OpaqueOperator
 from tilery.graph.types import Tensor, buffer_for
 from tilery.ir.expressions import static
 from tilery.runtime.parameters import Parameter
 
 _MATH_ERROR = 3
 """Units in the last place that a vector math function may be off by."""
+_KERNEL_ERROR = 32
 
 
 @dataclass(frozen=True)
@@ -74,6 +76,8 @@ def _disturbed(sign: int, random: np.random.Generator, node: Node, tensors: list
     with np.errstate(all="ignore"):
         values = result.numpy().astype(np.float64)
         error = (dtype.epsilon + _MATH_ERROR * dtype.arithmetic.epsilon) * np.abs(values)
+        if isinstance(node.operator, OpaqueOperator):  # its steps are unknown, so its largest result sets the scale
+            error += _KERNEL_ERROR * dtype.arithmetic.epsilon * np.abs(values[np.isfinite(values)]).max(initial=0)
         if compute.reducer is Reducer.SUM:
             arrays = {buffer: tensor.numpy() for buffer, tensor in zip(buffers, tensors, strict=True)}
             terms = np.abs(evaluate(compute, arrays, magnitudes=True).astype(np.float64))

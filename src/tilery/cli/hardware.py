@@ -32,7 +32,8 @@ def text() -> str:
             f"cpu: {cpu.cpu} ({cpu.architecture}), {config.available_cores()} cores, {8 * cpu.vector_bytes}-bit "
             f"vectors, L1 {cpu.l1_bytes // KIB} KiB, L2 {cpu.l2_bytes // KIB} KiB",
             "",
-            f"NPUs, all emulated on this CPU; {DEFAULT_DEVICE.name} is the default. Memories are KiB for each core; L1 is the column's.",
+            f"NPUs, all emulated on this CPU; {DEFAULT_DEVICE.name} is the default.",
+            "Memories are KiB for each core, and L1 for each column.",
             *aligned(rows, "<<" + ">" * (len(rows[0]) - 2)),
         ]
     )

@@ -11,6 +11,7 @@ from pathlib import Path
 
 from tilery import config
 from tilery.codegen.llvm.machine import LLVM_VERSION
+from tilery.events import Failure
 from tilery.storage import write_whole
 from tilery.target import Target
 
@@ -30,6 +31,8 @@ class Artifact:
     """The dtype and shape of each buffer that the program derives from its constants."""
     bound: Sequence[int] = ()
     """Which of the constants and the derived buffers, numbered in that order, a call reads."""
+    failures: Sequence[Failure] = ()
+    """What the numbers of its run-time checks stand for."""
 
 
 def cached(source: str, target: Target, build: Callable[[], Artifact]) -> Artifact:

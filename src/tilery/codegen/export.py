@@ -79,6 +79,7 @@ def export(bundle: Bundle, path: Path, header_path: Path, *, executable: bool) -
             "entry.c",
             "kernels.o",
             "support.o",
+            "-lm",
             "-o",
             str(draft),
         ]

@@ -1,9 +1,11 @@
 """How a computation walks through memory."""
 
 from tilery.compute.definition import Axis
+from tilery.dtypes import INDEX
 from tilery.ir import build, linear, visit
 from tilery.ir.expressions import Expr, Load, Op
 from tilery.ir.semantics import TRANSCENDENTALS
+from tilery.target import Target
 
 
 def offset_of(load: Load) -> Expr:
@@ -38,6 +40,11 @@ def arithmetic_cost(value: Expr) -> int:
     return sum(_COSTS.get(name, 1) for name in names)
 
 
+def vector_lanes(value: Expr, target: Target) -> int:
+    """As many as fill a vector with the widest values in it."""
+    return min((target.lanes(node.dtype) for node in visit.subexpressions(value) if node.dtype is not INDEX), default=1)
+
+
 def interleaving(value: Expr) -> int:
     """How many vectors to calculate side by side. One polynomial alone would keep the core waiting on itself."""
     names = {node.name for node in visit.subexpressions(value) if isinstance(node, Op)}
@@ -48,4 +55,5 @@ def _indices(node: Expr) -> set[Axis]:
     return {source for source in node.reads if isinstance(source, Axis)}
 
 
-_COSTS = {"cast": 0, "select": 0, "exp": 20, "log": 25, "tanh": 25, "erf": 30, "gelu": 22, "div": 4, "sqrt": 4}
+_COSTS = dict.fromkeys([*TRANSCENDENTALS, "pow", "fmod"], 25)
+_COSTS |= {"cast": 0, "select": 0, "exp": 20, "erf": 30, "gelu": 22, "div": 4, "sqrt": 4}

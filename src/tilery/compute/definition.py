@@ -43,11 +43,13 @@ class Reducer(Enum):
     """The value is the primitive that combines two partial results."""
 
     SUM = "add"
+    PRODUCT = "mul"
     MAX = "max"
     MIN = "min"
 
     def identity(self, dtype: DType) -> Expr:
-        return build.const({Reducer.MAX: dtype.lowest, Reducer.MIN: dtype.highest}.get(self, 0), dtype)
+        values = {Reducer.SUM: 0, Reducer.PRODUCT: 1, Reducer.MAX: dtype.lowest, Reducer.MIN: dtype.highest}
+        return build.const(values[self], dtype)
 
     def combine(self, partial: Expr, value: Expr) -> Expr:
         if self is Reducer.SUM and value.dtype.is_float and isinstance(value, Op) and value.name == "mul":

@@ -74,8 +74,10 @@ class _Evaluator:
         values = self.value(compute.value, box)
         if compute.reducer is not None:
             positions = tuple(position for position, axis in enumerate(box) if axis.reduces)
+            if compute.reducer is Reducer.PRODUCT:  # a factor counts along the axes that it does not move with too
+                values = np.broadcast_to(values, tuple(map(len, box.values())))
             with np.errstate(all="ignore"):
-                values = (np.max if compute.reducer is Reducer.MAX else np.min)(values, positions)
+                values = semantics.PRIMITIVES[compute.reducer.value].reduce(values, positions, values.dtype)  # type: ignore[attr-defined]
         return np.broadcast_to(values, shape)
 
     def _in_halves(self, box: Box, axis: Axis) -> Array:

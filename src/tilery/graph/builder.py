@@ -14,7 +14,7 @@ from tilery.dtypes import as_dtype
 from tilery.errors import GraphError, brief
 from tilery.graph.graph import Graph
 from tilery.graph.node import SOURCE, Node, ancestors
-from tilery.graph.operator import make_operator
+from tilery.graph.operator import Operator, make_operator
 from tilery.graph.scalars import Arithmetic, Scalar, as_number
 from tilery.graph.types import Dimension, Tensor, TensorType
 
@@ -146,12 +146,17 @@ def constant(array: Any, name: str | None = None) -> Value:
 
 
 def apply(operator: str, operands: Sequence[Any], attrs: Mapping[str, Any], name: str | None) -> Value:
-    """Adds a node for an operator of the table. Arrays among its operands become constants."""
+    """Adds a node for an operator of the table."""
+    return apply_operator(make_operator(operator, attrs), operands, name)
+
+
+def apply_operator(operator: Operator, operands: Sequence[Any], name: str | None) -> Value:
+    """Arrays among its operands become constants."""
     for operand in operands:
         if not isinstance(operand, Node) and not hasattr(operand, "__array__"):
-            raise GraphError(f"{operator}: expected a tensor or an array, got {brief(operand)}")
+            raise GraphError(f"{operator.name}: expected a tensor or an array, got {brief(operand)}")
     sources = [operand if isinstance(operand, Node) else constant(operand) for operand in operands]
-    return _recorded(Value(make_operator(operator, attrs), sources, name))
+    return _recorded(Value(operator, sources, name))
 
 
 def elementwise(function: str, operands: Sequence[Any], name: str | None, **attrs: Any) -> Any:

@@ -19,6 +19,7 @@ from tilery.graph import builder
 from tilery.graph.builder import Value
 from tilery.graph.graph import Graph
 from tilery.graph.node import SOURCE, Node
+from tilery.graph.opaque import OpaqueOperator
 from tilery.graph.types import ConstantTensorType
 
 FORMAT_VERSION = 1
@@ -43,6 +44,8 @@ def graph_text(graph: Graph) -> str:
 
 
 def _expression(node: Node, uids: Mapping[Node, str]) -> dict[str, Any]:
+    if isinstance(node.operator, OpaqueOperator) and not node.operator.is_built_in:
+        raise GraphError(f"{node.name!r} runs your own kernel, {node.operator.name}, which a graph file cannot hold")
     if node.operator is not SOURCE:
         operator = {"name": node.operator.name, "attrs": plain(node.operator.attrs)}
         return {"op": operator, "args": [uids[source] for source in node.sources]}

@@ -9,6 +9,7 @@ from tilery.errors import ScheduleError
 from tilery.graph.graph import Graph
 from tilery.graph.kernel import Kernel
 from tilery.graph.node import Node
+from tilery.graph.opaque import OpaqueOperator
 from tilery.graph.types import buffer_for
 from tilery.ir import build, visit
 from tilery.ir.expressions import TRUE, Buffer, Load, static
@@ -68,6 +69,9 @@ class _Fusion:
 
     def __init__(self, graph: Graph, tensors: Mapping[Node, Buffer], requests: Mapping[str, Request]) -> None:
         self._requests = {node: requests[uid] for uid, node in graph.nodes.items() if uid in requests}
+        self._requests |= {
+            node: Request() for node in graph.nodes.values() if isinstance(node.operator, OpaqueOperator)
+        }
         self._outputs = set(graph.results)
         self._alone = {node: _kernel_of(node, tensors) for node in graph.nodes.values()}
         self._kernels: dict[Node, Kernel] = {}

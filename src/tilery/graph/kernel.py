@@ -5,9 +5,8 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 from functools import cached_property
 
-from tilery.compute.access import interleaving
+from tilery.compute.access import interleaving, vector_lanes
 from tilery.compute.definition import Compute, inlining
-from tilery.dtypes import INDEX
 from tilery.graph.node import Node
 from tilery.ir import build, visit
 from tilery.ir.expressions import Buffer, Expr, Load
@@ -52,11 +51,10 @@ class Kernel:
         return [place for place, source in enumerate(self.node.sources) if source in self.producers]
 
     def lanes(self, target: Target) -> int:
-        """As many as fill a vector with the widest values that the innermost loop handles."""
+        """For what the innermost loop handles."""
         compute = self.resolved
         value = compute.value if compute.reducer else compute.finished(compute.value)
-        dtypes = [node.dtype for node in visit.subexpressions(value) if node.dtype is not INDEX]
-        return min(map(target.lanes, dtypes), default=1) * (1 if compute.reducer else interleaving(value))
+        return vector_lanes(value, target) * (1 if compute.reducer else interleaving(value))
 
     def accesses(self, operand: int) -> list[Load]:
         loads = visit.loads(self.compute.value, self.compute.epilogue)

@@ -22,7 +22,9 @@ from tilery.dtypes import BOOL, INDEX, DType
 
 Number: TypeAlias = bool | int | float
 Space: TypeAlias = str
-"""One of "global", "local", "register", "mesh", or the name of an NPU's memory."""
+"""One of "global", "local", "register", "mesh", the name of an NPU's memory, or `SHARED`."""
+SHARED = "shared"
+"""Such buffers may overlap each other, and other threads may change them."""
 
 UNBOUNDED = 1 << 63
 

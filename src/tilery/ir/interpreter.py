@@ -7,7 +7,7 @@ import numpy as np
 from tilery.dtypes import Array
 from tilery.ir import semantics, visit
 from tilery.ir.expressions import Buffer, Const, Expr, Lanes, Load, Op, Shuffle, Sum, Var, static
-from tilery.ir.statements import Allocate, Assign, Block, Call, For, Function, If, Launch, Store
+from tilery.ir.statements import Allocate, Assign, Block, Break, Call, For, Function, If, Launch, Repeat, Store
 
 Reader = Callable[[Buffer, list[Array], Array], Array]
 """Gives a buffer's elements at arrays of indices, and 0 where a mask is false."""
@@ -46,6 +46,10 @@ def run(function: Function, arguments: Sequence[Array]) -> None:
     frame.block(function.body)
 
 
+class _BreakingError(Exception):
+    pass
+
+
 class _Frame:
     def __init__(self) -> None:
         self.values: dict[Var | Buffer, Array] = {}
@@ -61,6 +65,10 @@ class _Frame:
                         self.block(body)
                 case If(condition, then, otherwise):
                     self.block(then if self._value(condition) else otherwise)
+                case Repeat(label, body):
+                    self._repeat(label, body)
+                case Break(label):
+                    raise _BreakingError(label)
                 case Store(buffer, indices, value, mask):
                     offsets, active = _locate(buffer, list(map(self._value, indices)), self._value(mask))
                     values[buffer][offsets[active]] = np.broadcast_to(self._value(value), offsets.shape)[active]
@@ -73,6 +81,14 @@ class _Frame:
                 case Launch(function, captured, count):
                     for task in reversed(range(int(self._value(count)))):  # any order must do
                         run(function, [np.asarray(task), *(values[argument] for argument in captured)])
+
+    def _repeat(self, label: Var, body: Block) -> None:
+        try:
+            while True:
+                self.block(body)
+        except _BreakingError as breaking:
+            if breaking.args[0] is not label:
+                raise
 
     def _value(self, expression: Expr) -> Array:
         return evaluate(expression, self.values, self._read)  # type: ignore[arg-type]

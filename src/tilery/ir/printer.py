@@ -12,6 +12,7 @@ from tilery.ir.statements import (
     Allocate,
     Assign,
     Block,
+    Break,
     Call,
     Event,
     For,
@@ -20,6 +21,7 @@ from tilery.ir.statements import (
     Launch,
     Prefetch,
     Program,
+    Repeat,
     Service,
     Statement,
     Store,
@@ -85,9 +87,11 @@ class _Printer:
         for statement in block:
             self._name_repeats(visit.expressions_of(statement), indent)
             self._lines.append(indent + self._statement(statement))
-            if isinstance(statement, For | If):
+            if isinstance(statement, If) and not statement.then:
+                self._block(statement.otherwise, indent + "    ")
+            elif isinstance(statement, For | If | Repeat):
                 self._block(visit.blocks_of(statement)[0], indent + "    ")
-            if isinstance(statement, If) and statement.otherwise:
+            if isinstance(statement, If) and statement.then and statement.otherwise:
                 self._lines.append(f"{indent}else:")
                 self._block(statement.otherwise, indent + "    ")
 
@@ -108,7 +112,11 @@ class _Printer:
                 detail = f", {'by' if kind == 'unrolled' else 'lanes'}={width}" if width > 1 else ""
                 return f"for {self._name(counter)} in {kind.replace('serial', 'range')}({text(count)}{detail}):"
             case If():
-                return f"if {text(statement.condition)}:"
+                return f"if {text(statement.condition)}:" if statement.then else f"unless {text(statement.condition)}:"
+            case Repeat():
+                return f"repeat {self._name(statement.label)}:"
+            case Break():
+                return f"break {self._name(statement.label)}"
             case Store(buffer, indices, value, mask):
                 return f"{self._access(buffer, indices, mask)} = {text(value)}"
             case Prefetch(buffer, indices, level):

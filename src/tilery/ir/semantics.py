@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -10,7 +11,10 @@ from tilery.casting import convert
 from tilery.dtypes import Array, DType
 
 COMPARISONS = frozenset({"lt", "le", "eq", "ne"})
-TRANSCENDENTALS = frozenset({"exp", "log", "tanh", "erf", "gelu"})
+TRANSCENDENTALS = frozenset({"exp", "log", "tanh", "erf", "gelu", "exp2", "log2", "sin", "cos", "tan", "sinh", "cosh"})
+_IN_LIBM = {"sin": np.sin, "cos": np.cos, "tan": np.tan, "pow": np.power, "fmod": np.fmod}
+RETRIES = {f"retry_{name}": name for name in _IN_LIBM}
+"""retry_f(attempt, operands...) is the attempt, or where that is NaN, the C library's f of the operands."""
 
 
 def _erf(x: Array) -> Array:
@@ -20,6 +24,10 @@ def _erf(x: Array) -> Array:
 def _gelu(x: Array) -> Array:
     wide = x.astype(np.float64)
     return np.where(wide == -np.inf, 0, wide * 0.5 * (1 + _erf(wide * math.sqrt(0.5))))
+
+
+def _retried(function: Callable[..., Array], attempt: Array, *operands: Array) -> Array:
+    return np.where(np.isnan(attempt), function(*operands), attempt)
 
 
 PRIMITIVES: dict[str, Callable[..., Any]] = {
@@ -45,9 +53,11 @@ PRIMITIVES: dict[str, Callable[..., Any]] = {
     "eq": np.equal,
     "ne": np.not_equal,
     "select": np.where,
-    "exp": np.exp,
-    "log": np.log,
-    "tanh": np.tanh,
+    "floor": np.floor,
+    "ceil": np.ceil,
+    **{name: getattr(np, name) for name in ("exp", "exp2", "log", "log2", "sinh", "cosh", "tanh")},
+    **_IN_LIBM,
+    **{retry: partial(_retried, _IN_LIBM[name]) for retry, name in RETRIES.items()},
     "erf": _erf,
     "gelu": _gelu,
 }

@@ -4,6 +4,7 @@
               | Store(Buffer, indices, Expr, mask) | Prefetch(Buffer, indices)
               | Assign(Var, Expr) | Allocate(Buffer)      both last until the end of their block
               | Call(Function, buffers) | Launch(Function, arguments, count)
+              | Repeat(Block, label) | Break(label)
               | Event(kind, Expr) | Service(name, Buffer, Expr, ...)
 
 The structured level has every loop kind and one index per dimension. The flat level has serial loops
@@ -42,6 +43,19 @@ class If:
     condition: Expr
     then: Block
     otherwise: Block = ()
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Repeat:
+    """Runs its body until a `Break` with its label."""
+
+    label: Var
+    body: Block
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Break:
+    label: Var
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -110,13 +124,15 @@ class Service:
     values: tuple[Expr, ...]
 
 
-Statement: TypeAlias = For | If | Store | Prefetch | Assign | Allocate | Call | Launch | Event | Service
+Statement: TypeAlias = (
+    For | If | Repeat | Break | Store | Prefetch | Assign | Allocate | Call | Launch | Event | Service
+)
 Block: TypeAlias = tuple[Statement, ...]
 
 
 @dataclass(frozen=True, slots=True, eq=False)
 class Function:
-    """Buffers that a function writes overlap no other parameter."""
+    """Buffers that a function writes overlap no other parameter, unless both are `SHARED`."""
 
     name: str
     parameters: tuple[Buffer | Var, ...]

@@ -17,6 +17,7 @@ from tilery.ir.statements import (
     Launch,
     Prefetch,
     Program,
+    Repeat,
     Service,
     Statement,
     Store,
@@ -114,7 +115,7 @@ def masked(value: Expr, mask: Expr) -> Expr:
 
 
 def blocks_of(statement: Statement) -> tuple[Block, ...]:
-    if isinstance(statement, For):
+    if isinstance(statement, For | Repeat):
         return (statement.body,)
     return (statement.then, statement.otherwise) if isinstance(statement, If) else ()
 
@@ -191,6 +192,8 @@ def rewrite_expressions(block: Block, rewrite: Rewrite) -> Block:
                 result.append(Prefetch(buffer, tuple(map(rewrite, indices)), level))
             case Launch():
                 result.append(replace(statement, count=rewrite(statement.count)))
+            case Repeat(label, body):
+                result.append(Repeat(label, rewrite_expressions(body, rewrite)))
             case Event(event, detail):
                 result.append(Event(event, rewrite(detail)))
             case Service(name, buffer, values):
@@ -207,7 +210,7 @@ def with_counter(loop: For, value: Expr) -> Block:
 
 def with_blocks(statement: Statement, rewrite: Callable[[Block], Block]) -> Statement:
     """The statement with each of its own blocks rewritten."""
-    if isinstance(statement, For):
+    if isinstance(statement, For | Repeat):
         return replace(statement, body=rewrite(statement.body))
     if isinstance(statement, If):
         return If(statement.condition, rewrite(statement.then), rewrite(statement.otherwise))

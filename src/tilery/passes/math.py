@@ -3,13 +3,14 @@
 Before:  exp(x)
 After:   polynomial(x - n*ln 2) * 2**n,  with n the integer nearest to x / ln 2
 
-Errors, in units in the last place for float32 and float64 alike: exp and log 1.5, erf 2.5, tanh 3.
-gelu is within 3 units in the last place of its argument.
+Errors, in units in the last place for float32 and float64 alike: exp, exp2, log and pow 1.5; log2, sin and cos 2.5;
+erf 2.5; tanh 3; tan, sinh and cosh 5. gelu is within 3 units in the last place of its argument.
 """
 
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 from tilery.dtypes import FLOAT32, FLOAT64, INT32, INT64, DType
 from tilery.ir import visit
@@ -45,6 +46,8 @@ class _Precision:
     """Beyond it erf rounds to 1."""
     erf_far: Sequence[float]
     """log(erfc(x)) as a Chebyshev fit in x - 1, from 1 to erf_end."""
+    quarter_turn: Sequence[float]
+    """π/2 in parts. All but the last are short, so that their products with a count of turns are exact."""
 
 
 # fmt: off
@@ -60,6 +63,7 @@ _PRECISIONS = {
             -1.8496058399157782, -2.638953472846454, -0.843204155080985, -0.041311334666674825,
             0.009732538008525199, -0.0018094488437878013, 0.00022403048981273858, -1.3272361811238555e-05,
         ),
+        quarter_turn=(1.5703125, 0.0004837512969970703, 7.549533620476723e-08, 2.563344151594519e-12),
     ),
     FLOAT64: _Precision(
         INT64, 1023, 0.6931471803691238, 1.9082149292705877e-10, exp_terms=13, log_terms=10, saturation=20.0,
@@ -77,6 +81,7 @@ _PRECISIONS = {
             1.1993313226526883e-09, -1.9306769041530837e-10, 2.470337254501987e-11, -2.459764005017919e-12,
             1.837898289962346e-13, -9.691465054328285e-15, 3.213950386575977e-16, -5.038175090820216e-18,
         ),
+        quarter_turn=(1.5707963267341256, 6.077100506303966e-11, 2.0222662487959506e-21),
     ),
 }
 
@@ -111,14 +116,17 @@ def _with_sign_of(magnitude: Expr, x: Expr) -> Expr:
     return bitcast(bitcast(magnitude, bits) | (bitcast(x, bits) & bits.lowest), x.dtype)
 
 
-def _reduce_exp(x: Expr) -> tuple[Expr, Expr]:
-    """`n` and `excess` such that exp(x) = 2**n * (1 + excess)."""
+def _reduce_exp(x: Expr, *, binary: bool = False) -> tuple[Expr, Expr]:
+    """`n` and `excess` such that exp(x), or if `binary` 2**x, is 2**n * (1 + excess)."""
     precision = _PRECISIONS[x.dtype]
     # Adding this pushes the fraction out of the significand, which rounds to an integer.
     shifter = const(1.5 * 2.0**x.dtype.fraction_bits, x.dtype)
-    shifted = op("fma", x, 1 / math.log(2), shifter)
+    shifted = x + shifter if binary else op("fma", x, 1 / math.log(2), shifter)
     whole = shifted - shifter
-    rest = op("fma", whole, -precision.ln2_low, op("fma", whole, -precision.ln2_high, x))
+    if binary:
+        rest = (x - whole) * math.log(2)
+    else:
+        rest = op("fma", whole, -precision.ln2_low, op("fma", whole, -precision.ln2_high, x))
     series = _polynomial(rest, [1 / math.factorial(k) for k in range(2, precision.exp_terms + 1)])
     return bitcast(shifted, precision.bits) - bitcast(shifter, precision.bits), op("fma", rest * rest, series, rest)
 
@@ -127,19 +135,44 @@ def _power_of_two(n: Expr, dtype: DType) -> Expr:
     return bitcast((n + _PRECISIONS[dtype].bias) << dtype.fraction_bits, dtype)
 
 
-def _exp(x: Expr) -> Expr:
-    reach = (_PRECISIONS[x.dtype].bias + x.dtype.fraction_bits + 2) * math.log(2)
+def _exp(x: Expr, *, binary: bool = False) -> Expr:
+    reach = (_PRECISIONS[x.dtype].bias + x.dtype.fraction_bits + 2) * (1 if binary else math.log(2))
     vanishes = x < -reach  # chosen apart, because a product that underflows is very slow on some CPUs
-    n, excess = _reduce_exp(select(vanishes, 0.0, _at_most(x, reach)))
+    n, excess = _reduce_exp(select(vanishes, 0.0, _at_most(x, reach)), binary=binary)
     half = n >> 1  # 2**n itself may be out of range when the result is not
     return select(vanishes, 0.0, (excess + 1) * _power_of_two(half, x.dtype) * _power_of_two(n - half, x.dtype))
 
 
-def _tanh(x: Expr) -> Expr:
-    n, excess = _reduce_exp(_at_most(op("abs", x), _PRECISIONS[x.dtype].saturation) * 2)
+def _expm1(x: Expr) -> Expr:
+    """For a modest x from 0 up."""
+    n, excess = _reduce_exp(x)
     scale = _power_of_two(n, x.dtype)
-    expm1 = op("fma", scale, excess, scale - 1)
+    return op("fma", scale, excess, scale - 1)
+
+
+def _tanh(x: Expr) -> Expr:
+    expm1 = _expm1(_at_most(op("abs", x), _PRECISIONS[x.dtype].saturation) * 2)
     return _with_sign_of(expm1 / (expm1 + 2), x)
+
+
+def _cosh(x: Expr) -> Expr:
+    root = _exp(op("abs", x) * 0.5)  # exp(x) itself overflows before the result does
+    half = root * 0.5 * root
+    return half + 0.25 / half
+
+
+def _sinh(x: Expr) -> Expr:
+    magnitude, saturation = op("abs", x), _PRECISIONS[x.dtype].saturation
+    expm1 = _expm1(_at_most(magnitude, saturation))
+    return _with_sign_of(select(magnitude < saturation, (expm1 + expm1 / (expm1 + 1)) * 0.5, _cosh(x)), x)
+
+
+def _pow(x: Expr, y: Expr) -> Expr:
+    """float64 has the bits to spare for a float32 power of a positive base. The C library does the rest."""
+    attempt = const(math.nan, x.dtype)
+    if x.dtype is FLOAT32:
+        attempt = cast(_exp(cast(y, FLOAT64) * _log(cast(select(x > 0, x, math.nan), FLOAT64))), FLOAT32)
+    return op("retry_pow", attempt, x, y)
 
 
 def _erf(x: Expr) -> Expr:
@@ -166,7 +199,7 @@ def _gelu(x: Expr) -> Expr:
     return select(magnitude < end, op("fma", -magnitude, tail, positive), positive)
 
 
-def _log(x: Expr) -> Expr:
+def _log(x: Expr, *, binary: bool = False) -> Expr:
     precision, fraction_bits = _PRECISIONS[x.dtype], x.dtype.fraction_bits
     subnormal = x < 2.0 ** (1 - precision.bias)
     bits = bitcast(select(subnormal, x * 2.0**fraction_bits, x), precision.bits)
@@ -178,14 +211,47 @@ def _log(x: Expr) -> Expr:
     # log(1 + f) = 2 atanh(s), arranged so that the exact f carries most of the value.
     s = f / (f + 2)
     series = s * s * _polynomial(s * s, [2 / (2 * k + 3) for k in range(precision.log_terms)])
-    small = op("fma", power, precision.ln2_low, s * (series - f)) + f
-    finite = select(x < math.inf, op("fma", power, precision.ln2_high, small), x)
+    if binary:
+        value = op("fma", s * (series - f) + f, 1 / math.log(2), power)
+    else:
+        value = op("fma", power, precision.ln2_high, op("fma", power, precision.ln2_low, s * (series - f)) + f)
+    finite = select(x < math.inf, value, x)
     return select(x > 0, finite, select(op("eq", x, 0), const(-math.inf, x.dtype), math.nan))
+
+
+def _circular(name: str, x: Expr) -> Expr:
+    """Takes quarter turns off x. Far out or next to a zero that is inexact, and the C library takes over."""
+    precision, single = _PRECISIONS[x.dtype], x.dtype is FLOAT32
+    shifter = const(1.5 * 2.0**x.dtype.fraction_bits, x.dtype)
+    shifted = op("fma", x, 2 / math.pi, shifter)
+    quarters, rest = bitcast(shifted, precision.bits) + int(name == "cos"), x
+    for part in precision.quarter_turn:
+        rest = op("fma", shifted - shifter, -part, rest)
+    square, terms = rest * rest, 5 if single else 9
+    series = _polynomial(square, [(-1) ** k / math.factorial(2 * k + 1) for k in range(1, terms)])
+    sine = select(op("eq", rest, 0), x, op("fma", rest * square, series, rest))
+    cosine = _polynomial(square, [(-1) ** k / math.factorial(2 * k) for k in range(terms + 1)])
+    is_odd = op("ne", quarters & 1, 0)
+    value = select(is_odd, cosine, sine)
+    if name == "tan":
+        value /= select(is_odd, -sine, cosine)
+    else:
+        value = select(op("ne", quarters & 2, 0), -value, value)
+    magnitude, (farthest, nearest) = op("abs", x), (2.0**13, 2.0**-20) if single else (2.0**20, 2.0**-40)
+    is_exact = (magnitude <= farthest) & (op("abs", rest) >= magnitude * nearest)
+    return op(f"retry_{name}", select(is_exact, value, math.nan), x)
 
 
 _EXPANSIONS: dict[str, Callable[..., Expr]] = {
     "exp": _exp,
     "log": _log,
+    "exp2": partial(_exp, binary=True),
+    "log2": partial(_log, binary=True),
+    **{name: partial(_circular, name) for name in ("sin", "cos", "tan")},
+    "sinh": _sinh,
+    "cosh": _cosh,
+    "pow": _pow,
+    "fmod": lambda x, y: op("retry_fmod", math.nan, x, y),
     "tanh": _tanh,
     "erf": _erf,
     "gelu": _gelu,

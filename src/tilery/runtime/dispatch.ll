@@ -1,18 +1,27 @@
 ; The fast path of a call from Python: checks a tuple of NumPy arrays against a signature and runs.
 ; In Python, merely asking for an array's address costs more than all of this.
 
-%Signature = type { ptr, i64, i64, i64, i64, ptr, i64, ptr, ptr, i64 }
+%Signature = type { ptr, i64, i64, i64, i64, ptr, i64, ptr, ptr, i64, ptr, i64, i64 }
 ; entry point, shared bytes, worker bytes, inputs, parameters, their descriptions,
-; bound buffers, their addresses, numpy.ndarray, where an object header holds the type (its last word)
-%Parameter = type { ptr, i64, i64, ptr }     ; dtype, bytes, rank, shape
+; bound buffers, their addresses, numpy.ndarray, where an object header holds the type (its last word),
+; the function that raises for a failed check, whether outputs may overlap other arguments,
+; the nanoseconds of the last call or -1
+%Parameter = type { ptr, i64, i64, ptr }     ; dtype, its size, rank, shape
+; In place of a rank: -1 for an array of any shape, -2 for an int, -3 for a float.
 %Array = type { ptr, i32, ptr, ptr, ptr, ptr, i32 }
 ; NumPy's array, after the object header: data, rank, shape, strides, base, dtype, flags
 
+declare ptr @PyErr_Occurred()
+declare double @PyFloat_AsDouble(ptr)
+declare i64 @PyLong_AsLongLong(ptr)
+declare ptr @PyObject_CallFunction(ptr, ptr, ...)
 declare void @PyEval_RestoreThread(ptr)
 declare ptr @PyEval_SaveThread()
 declare ptr @PyTuple_GetItem(ptr, i64)
 declare i64 @PyTuple_Size(ptr)
 declare i32 @memcmp(ptr, ptr, i64)
+
+@three_integers = private constant [4 x i8] c"LLL\00"
 
 define internal i1 @conforms(ptr %array, ptr %parameter.at, i1 %is_output) nounwind {
 entry:
@@ -30,8 +39,10 @@ entry:
   %same_dtype = icmp eq ptr %dtype, %wanted_dtype
   %same_rank = icmp eq i64 %rank, %wanted_rank
   %same_kind = and i1 %same_flags, %same_dtype
+  %any_shape = icmp eq i64 %wanted_rank, -1
   %plausible = and i1 %same_kind, %same_rank
-  br i1 %plausible, label %sizes, label %no
+  %settled = and i1 %same_kind, %any_shape
+  br i1 %plausible, label %sizes, label %decided
 sizes:
   %wanted_shape = extractvalue %Parameter %parameter, 3
   %shape = extractvalue %Array %fields, 2
@@ -39,13 +50,34 @@ sizes:
   %difference = call i32 @memcmp(ptr %shape, ptr %wanted_shape, i64 %length)
   %same_shape = icmp eq i32 %difference, 0
   ret i1 %same_shape
-no:
-  ret i1 false
+decided:
+  ret i1 %settled
 }
 
-define internal { ptr, ptr } @span(ptr %buffers, ptr %parameters, i64 %position) nounwind {
+define internal i64 @bytes_of(ptr %array, i64 %element_bytes) nounwind {
+entry:
+  %fields = load %Array, ptr %array
+  %rank = extractvalue %Array %fields, 1
+  %shape = extractvalue %Array %fields, 2
+  br label %next
+next:
+  %axis = phi i32 [0, %entry], [%following, %multiply]
+  %bytes = phi i64 [%element_bytes, %entry], [%product, %multiply]
+  %more = icmp slt i32 %axis, %rank
+  br i1 %more, label %multiply, label %done
+multiply:
+  %size.at = getelementptr i64, ptr %shape, i32 %axis
+  %size = load i64, ptr %size.at
+  %product = mul i64 %bytes, %size
+  %following = add i32 %axis, 1
+  br label %next
+done:
+  ret i64 %bytes
+}
+
+define internal { ptr, ptr } @span(ptr %buffers, ptr %sizes, i64 %position) nounwind {
   %start.at = getelementptr ptr, ptr %buffers, i64 %position
-  %bytes.at = getelementptr %Parameter, ptr %parameters, i64 %position, i32 1
+  %bytes.at = getelementptr i64, ptr %sizes, i64 %position
   %start = load ptr, ptr %start.at
   %bytes = load i64, ptr %bytes.at
   %end = getelementptr i8, ptr %start, i64 %bytes
@@ -54,9 +86,9 @@ define internal { ptr, ptr } @span(ptr %buffers, ptr %parameters, i64 %position)
   ret { ptr, ptr } %both
 }
 
-define internal i1 @overlaps_earlier(ptr %buffers, ptr %parameters, i64 %position) nounwind {
+define internal i1 @overlaps_earlier(ptr %buffers, ptr %sizes, i64 %position) nounwind {
 entry:
-  %own = call { ptr, ptr } @span(ptr %buffers, ptr %parameters, i64 %position)
+  %own = call { ptr, ptr } @span(ptr %buffers, ptr %sizes, i64 %position)
   %own_start = extractvalue { ptr, ptr } %own, 0
   %own_end = extractvalue { ptr, ptr } %own, 1
   br label %next
@@ -65,7 +97,7 @@ next:
   %more = icmp slt i64 %earlier, %position
   br i1 %more, label %compare, label %done
 compare:
-  %other = call { ptr, ptr } @span(ptr %buffers, ptr %parameters, i64 %earlier)
+  %other = call { ptr, ptr } @span(ptr %buffers, ptr %sizes, i64 %earlier)
   %other_start = extractvalue { ptr, ptr } %other, 0
   %other_end = extractvalue { ptr, ptr } %other, 1
   %starts_before = icmp ult ptr %own_start, %other_end
@@ -82,7 +114,7 @@ done:
 }
 
 ; Calls the entry point %repeats times with the GIL released, and returns the nanoseconds that took;
-; -1 if the arrays cannot be used as they are, -2 if there is no memory for scratch.
+; -1 if the arrays cannot be used as they are, -2 if there is no memory for scratch. A failed check raises.
 define i64 @tilery_dispatch(ptr %signature.at, ptr %arrays, i64 %repeats) nounwind {
 entry:
   %signature = load %Signature, ptr %signature.at
@@ -96,35 +128,69 @@ entry:
   %bound = extractvalue %Signature %signature, 7
   %ndarray = extractvalue %Signature %signature, 8
   %type_offset = extractvalue %Signature %signature, 9
+  %report = extractvalue %Signature %signature, 10
+  %may_overlap = extractvalue %Signature %signature, 11
+  %last_time = extractvalue %Signature %signature, 12
   %total = add i64 %count, %bound_count
-  %buffers = alloca ptr, i64 %total
+  %slots = add i64 %total, 1
+  %buffers = alloca ptr, i64 %slots
+  %words = add i64 %count, 3
+  %record = alloca i64, i64 %words
+  %sizes = getelementptr %Record, ptr %record, i64 1
+  store i64 0, ptr %record
   %given = call i64 @PyTuple_Size(ptr %arrays)
   %complete = icmp eq i64 %given, %count
   br i1 %complete, label %next, label %decline
 next:
-  %position = phi i64 [0, %entry], [%following, %take], [%following, %separate]
+  %position = phi i64 [0, %entry], [%following, %take], [%following, %separate], [%following, %converted]
+  %all_bytes = phi i64 [0, %entry], [%more_bytes, %take], [%more_bytes, %separate], [%all_bytes, %converted]
   %more = icmp slt i64 %position, %count
-  br i1 %more, label %identify, label %start
-identify:
+  br i1 %more, label %classify, label %start
+classify:
   %object = call ptr @PyTuple_GetItem(ptr %arrays, i64 %position)
+  %parameter = getelementptr %Parameter, ptr %parameters, i64 %position
+  %description = load %Parameter, ptr %parameter
+  %form = extractvalue %Parameter %description, 2
+  %buffer.at = getelementptr ptr, ptr %buffers, i64 %position
+  %bytes.at = getelementptr i64, ptr %sizes, i64 %position
+  %following = add i64 %position, 1
+  switch i64 %form, label %identify [i64 -2, label %integer
+                                     i64 -3, label %real]
+integer:
+  %whole = call i64 @PyLong_AsLongLong(ptr %object)
+  store i64 %whole, ptr %buffer.at
+  br label %converted
+real:
+  %number = call double @PyFloat_AsDouble(ptr %object)
+  store double %number, ptr %buffer.at
+  br label %converted
+converted:
+  store i64 0, ptr %bytes.at
+  %error = call ptr @PyErr_Occurred()
+  %fits = icmp eq ptr %error, null
+  br i1 %fits, label %next, label %decline
+identify:
   %type.at = getelementptr i8, ptr %object, i64 %type_offset
   %type = load ptr, ptr %type.at
   %is_array = icmp eq ptr %type, %ndarray
   br i1 %is_array, label %check, label %decline
 check:
   %array = getelementptr ptr, ptr %type.at, i64 1
-  %parameter = getelementptr %Parameter, ptr %parameters, i64 %position
   %is_output = icmp sge i64 %position, %inputs
   %usable = call i1 @conforms(ptr %array, ptr %parameter, i1 %is_output)
   br i1 %usable, label %take, label %decline
 take:
   %data = load ptr, ptr %array
-  %buffer.at = getelementptr ptr, ptr %buffers, i64 %position
   store ptr %data, ptr %buffer.at
-  %following = add i64 %position, 1
-  br i1 %is_output, label %separate, label %next
+  %element_bytes = extractvalue %Parameter %description, 1
+  %bytes = call i64 @bytes_of(ptr %array, i64 %element_bytes)
+  store i64 %bytes, ptr %bytes.at
+  %more_bytes = add i64 %all_bytes, %bytes
+  %is_strict = icmp eq i64 %may_overlap, 0
+  %must_be_apart = and i1 %is_output, %is_strict
+  br i1 %must_be_apart, label %separate, label %next
 separate:
-  %overlap = call i1 @overlaps_earlier(ptr %buffers, ptr %parameters, i64 %position)
+  %overlap = call i1 @overlaps_earlier(ptr %buffers, ptr %sizes, i64 %position)
   br i1 %overlap, label %decline, label %next
 decline:
   ret i64 -1
@@ -132,12 +198,20 @@ start:
   %bound.at = getelementptr ptr, ptr %buffers, i64 %count
   %bound_bytes = mul i64 %bound_count, 8
   call void @llvm.memcpy(ptr %bound.at, ptr %bound, i64 %bound_bytes, i1 false)
+  %record.at = getelementptr ptr, ptr %buffers, i64 %total
+  store ptr %record, ptr %record.at
+  ; A tile kernel's grid says nothing of its work. One that was brief, and again has little data, runs alone.
+  %was_brief = icmp ult i64 %last_time, 5000
+  %is_small = icmp ult i64 %all_bytes, 262144
+  %alone = and i1 %was_brief, %is_small
+  %allowed = load atomic i64, ptr @tilery_threads monotonic, align 8
+  %threads = select i1 %alone, i64 1, i64 %allowed
   %thread = call ptr @PyEval_SaveThread()
   %before = call i64 @nanoseconds()
   br label %run
 run:
   %done = phi i64 [1, %start], [%more_done, %run]
-  %status = call i32 @tilery_run(ptr %entry_point, ptr %buffers, i64 %shared_bytes, i64 %worker_bytes)
+  %status = call i32 @tilery_run(ptr %entry_point, ptr %buffers, i64 %shared_bytes, i64 %worker_bytes, i64 %threads)
   %succeeded = icmp eq i32 %status, 0
   %unfinished = icmp slt i64 %done, %repeats
   %again = and i1 %succeeded, %unfinished
@@ -147,6 +221,28 @@ finish:
   %after = call i64 @nanoseconds()
   call void @PyEval_RestoreThread(ptr %thread)
   %elapsed = sub i64 %after, %before
+  %adapts = icmp sge i64 %last_time, 0
+  ; The time of a short threaded run may be all overhead, so it fades until a run alone is tried again.
+  %is_short = icmp ult i64 %elapsed, 20000
+  %was_shared = xor i1 %alone, true
+  %fades = and i1 %is_short, %was_shared
+  %least = call i64 @llvm.umin(i64 %elapsed, i64 %last_time)
+  %fading = lshr i64 %least, 5
+  %faded = sub i64 %least, %fading
+  %estimate = select i1 %fades, i64 %faded, i64 %elapsed
+  %remembered = select i1 %adapts, i64 %estimate, i64 -1
+  %last_time.at = getelementptr %Signature, ptr %signature.at, i32 0, i32 12
+  store i64 %remembered, ptr %last_time.at
+  %outcome = load %Record, ptr %record
+  %failed_check = extractvalue %Record %outcome, 0
+  %passed = icmp eq i64 %failed_check, 0
+  br i1 %passed, label %return, label %raise
+raise:
+  %first = extractvalue %Record %outcome, 1
+  %second = extractvalue %Record %outcome, 2
+  call ptr (ptr, ptr, ...) @PyObject_CallFunction(ptr %report, ptr @three_integers, i64 %failed_check, i64 %first, i64 %second)
+  br label %return
+return:
   %result = select i1 %succeeded, i64 %elapsed, i64 -2
   ret i64 %result
 }

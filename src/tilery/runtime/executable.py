@@ -3,7 +3,7 @@
 import ctypes
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 
@@ -12,6 +12,7 @@ from tilery.arrays.memory import WORTH_ALIGNING, is_dense
 from tilery.codegen.cache import Artifact
 from tilery.dtypes import Array
 from tilery.errors import AllocationError, ArgumentError
+from tilery.events import Failure, error_of
 from tilery.runtime.native import Library, support
 from tilery.runtime.parameters import Parameter
 
@@ -23,6 +24,7 @@ class Code:
 
     def __init__(self, artifact: Artifact, symbols: Sequence[str]) -> None:
         self.shared_bytes, self.worker_bytes = artifact.shared_bytes, artifact.worker_bytes
+        self.failures = artifact.failures
         self.support = support()
         self.library = Library(artifact.code, symbols, self.support.imports)
 
@@ -38,17 +40,20 @@ class Executable:
         inputs: Sequence[Parameter],
         outputs: Sequence[Parameter],
         bound: Sequence[Array] = (),
+        may_overlap: bool = False,
     ) -> None:
         self._name, self._code, self.inputs, self.outputs = name, code, inputs, outputs
         self._dispatch = code.support.dispatch
         self._kept: list[Any] = [*bound]
-        self._signature = self._describe(code.library[symbol], bound)
+        self._signature = self._describe(code.library[symbol], bound, may_overlap)
+        self.attempt: Callable[[tuple[Any, ...], int], int] = partial(self._dispatch, self._signature)
+        """Runs so many times, if the arguments can be used as they are; else gives a negative number."""
         self._allocators: list[Callable[[], Array]] = [
             output.empty if output.nbytes >= WORTH_ALIGNING else partial(np.empty, output.shape, output.dtype.numpy)
             for output in outputs
         ]
 
-    def _describe(self, entry_point: int, bound: Sequence[Array]) -> int:
+    def _describe(self, entry_point: int, bound: Sequence[Array], may_overlap: bool) -> int:
         """The address of the `Signature` that dispatch.ll reads."""
 
         def words(*values: int) -> int:
@@ -56,12 +61,15 @@ class Executable:
             return ctypes.addressof(self._kept[-1])
 
         parameters = [*self.inputs, *self.outputs]
-        fields = [(id(each.dtype.numpy), each.nbytes, len(each.shape), words(*each.shape)) for each in parameters]
+        fields = [(id(each.dtype.numpy), each.dtype.size, _rank(each), words(*each.shape)) for each in parameters]
+        self._kept.append(report := partial(_raise, self._code.failures))
+        has_grid = any(each.form == "scalar" for each in parameters)
         return words(
             *(entry_point, self._code.shared_bytes, self._code.worker_bytes),
             *(len(self.inputs), len(parameters), words(*(word for entry in fields for word in entry))),
             *(len(bound), words(*(array.ctypes.data for array in bound))),
             *(id(np.ndarray), object.__basicsize__ - ctypes.sizeof(ctypes.c_void_p)),
+            *(id(report), may_overlap, 0 if has_grid else -1),
         )
 
     def call(self, inputs: tuple[Any, ...], out: Any) -> Any:
@@ -79,8 +87,15 @@ class Executable:
     def run(self, arrays: tuple[Any, ...]) -> int:
         """Runs once on the inputs followed by the outputs, and returns the nanoseconds spent in native code."""
         elapsed: int = self._dispatch(self._signature, arrays, 1)
-        count = len(self.inputs)
-        return elapsed if elapsed >= 0 else round(1e9 * self.time(arrays[:count], arrays[count:], 1))
+        if elapsed == _DECLINED:
+            return round(1e9 * self.time(arrays[: len(self.inputs)], arrays[len(self.inputs) :], 1))
+        if elapsed == _NO_MEMORY:
+            raise self._lack_of_memory()
+        return elapsed
+
+    def _lack_of_memory(self) -> AllocationError:
+        needed = self._code.shared_bytes + self._code.support.threads.value * self._code.worker_bytes
+        return AllocationError(f"{self._name}: cannot allocate {needed:,} bytes of scratch memory")
 
     def time(self, inputs: Sequence[Any], outputs: Sequence[Any], repeats: int) -> float:
         """Runs `repeats` times on arguments of any form, and returns the seconds spent in native code."""
@@ -93,8 +108,7 @@ class Executable:
         if elapsed == _DECLINED:
             elapsed = self._through_copies(arrays, wanted, repeats)
         if elapsed == _NO_MEMORY:
-            needed = self._code.shared_bytes + self._code.support.threads.value * self._code.worker_bytes
-            raise AllocationError(f"{self._name}: cannot allocate {needed:,} bytes of scratch memory")
+            raise self._lack_of_memory()
         return elapsed * 1e-9
 
     def _through_copies(self, arrays: list[Array], wanted: list[Array], repeats: int) -> int:
@@ -125,3 +139,13 @@ class Executable:
             raise ArgumentError(f"{self._name}: takes {len(parameters)} {role}s ({names}), got {len(values)}")
         view = as_writable_array if role == "output" else as_array
         return [view(value, f"{self._name}: {role} {position}") for position, value in enumerate(values)]
+
+
+def _rank(parameter: Parameter) -> int:
+    """As dispatch.ll wants it."""
+    codes = {"array": len(parameter.shape), "any shape": -1, "scalar": -3 if parameter.dtype.is_float else -2}
+    return codes[parameter.form]
+
+
+def _raise(failures: Sequence[Failure], number: int, first: int, second: int) -> NoReturn:
+    raise error_of(failures[number - 1], first, second)

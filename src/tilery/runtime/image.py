@@ -40,6 +40,8 @@ class Image:
     constants: Sequence[Array]
     device: Device | None = None
     is_traced: bool = False
+    may_overlap: bool = False
+    """Whether the code is right even if its outputs overlap other arguments."""
 
     @property
     def log(self) -> Parameter:
@@ -58,7 +60,8 @@ class Image:
             Executable(self.name, code, "tilery_prepare", constants, derived).time(fixed, packed, 1)
             fixed += packed
         inputs = [self.log, *self.inputs] if self.is_traced else self.inputs
-        return Executable(self.name, code, "tilery_main", inputs, self.outputs, [fixed[at] for at in artifact.bound])
+        bound = [fixed[place] for place in artifact.bound]
+        return Executable(self.name, code, "tilery_main", inputs, self.outputs, bound, self.may_overlap)
 
 
 def write_image(path: Path, image: Image) -> None:
@@ -70,8 +73,9 @@ def write_image(path: Path, image: Image) -> None:
             "target": [target.cpu, target.triple, sorted(target.features)],
             "device": [image.device.name, image.device.cols],
             "traced": image.is_traced,
-            "inputs": [[each.name, each.dtype.name, each.shape] for each in image.inputs],
-            "outputs": [[each.name, each.dtype.name, each.shape] for each in image.outputs],
+            "may overlap": image.may_overlap,
+            "inputs": [[each.name, each.dtype.name, each.shape, each.form] for each in image.inputs],
+            "outputs": [[each.name, each.dtype.name, each.shape, each.form] for each in image.outputs],
             "artifact": astuple(artifact)[1:],
         }
     )
@@ -104,7 +108,7 @@ def read_image(path: str | os.PathLike[str]) -> Image:
 def _described(description: dict[str, Any], tensors: dict[str, Array]) -> Image:
     cpu, triple, features = description["target"]
     inputs, outputs = (
-        [Parameter(name, as_dtype(dtype), tuple(shape)) for name, dtype, shape in description[role]]
+        [Parameter(name, as_dtype(dtype), tuple(shape), form) for name, dtype, shape, form in description[role]]
         for role in ("inputs", "outputs")
     )
     return Image(
@@ -116,6 +120,7 @@ def _described(description: dict[str, Any], tensors: dict[str, Array]) -> Image:
         [tensors[f"constant{place}"] for place in range(len(tensors) - 1)],
         from_name(*description["device"]),
         description["traced"],
+        description["may overlap"],
     )
 
 

@@ -14,6 +14,7 @@ from tilery import config
 from tilery.codegen.llvm import machine
 from tilery.codegen.support import SERVICES, support_code
 from tilery.errors import CompileError
+from tilery.runtime.printing import PRINTER
 from tilery.target import host
 
 _FORKED_WITHOUT_EXEC = 0x40  # Linux's PF_FORKNOEXEC
@@ -51,7 +52,7 @@ class Support:
 
     def __init__(self) -> None:
         code = support_code(host(), Path(__file__).with_name("dispatch.ll").read_text())
-        names = ("dispatch", "parallel", "reset", "threads", "openmp", *SERVICES)
+        names = ("dispatch", "parallel", "reset", "threads", "openmp", "printer", *SERVICES)
         self._library = Library(code, [f"tilery_{name}" for name in names])
         ctypes.pythonapi.Py_IncRef(ctypes.py_object(self._library))  # workers run this code until the end
         dispatch = ctypes.PYFUNCTYPE(ctypes.c_int64, ctypes.c_void_p, ctypes.py_object, ctypes.c_int64)
@@ -59,6 +60,9 @@ class Support:
         self.imports = {f"tilery_{name}": self._library[f"tilery_{name}"] for name in ("parallel", *SERVICES)}
         self.threads = ctypes.c_int64.from_address(self._library["tilery_threads"])
         self._openmp = ctypes.c_void_p.from_address(self._library["tilery_openmp"])
+        ctypes.c_void_p.from_address(self._library["tilery_printer"]).value = ctypes.cast(
+            PRINTER, ctypes.c_void_p
+        ).value
         self._reset = ctypes.CFUNCTYPE(None)(self._library["tilery_reset"])
         self._reset()
         self._may_use_openmp = not _is_forked()

@@ -3,6 +3,7 @@
 import math
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Literal
 
 from tilery.arrays.memory import aligned_empty, is_dense
 from tilery.dtypes import Array, DType
@@ -11,11 +12,12 @@ from tilery.errors import ArgumentError
 
 @dataclass(frozen=True)
 class Parameter:
-    """A dense row-major array that a function takes."""
+    """A dense row-major array that a function takes, or a Python number."""
 
     name: str
     dtype: DType
-    shape: tuple[int, ...]
+    shape: tuple[int, ...] = ()
+    form: Literal["array", "any shape", "scalar"] = "array"
 
     @cached_property
     def nbytes(self) -> int:

@@ -9,7 +9,7 @@ import numpy as np
 
 from tilery.arrays.memory import bytes_of
 from tilery.dtypes import Array
-from tilery.errors import AllocationError, HostRuntimeError
+from tilery.errors import AllocationError, HostRuntimeError, KernelError
 from tilery.events import LOG_HEADER
 from tilery.runtime.coherence import Region, Storage
 from tilery.runtime.devices import get_current_device
@@ -27,6 +27,19 @@ def single_launch(image: Image) -> list[Launch]:
     return [Launch(tuple(range(len(image.inputs) + len(image.outputs))))]
 
 
+def bring_to_device(regions: Sequence[Region], written: Sequence[int]) -> list[Any]:
+    """What a kernel works on. Nothing moves until all is checked; after the run, mark those that are `written`."""
+    for region in regions:
+        if region.storage.needs_checks:
+            region.storage.check(region.start, region.stop, writes=any(regions[at] is region for at in written))
+    arrays = []
+    for region in regions:
+        if region.settled != ("npu", region.storage.version):
+            region.move("npu")
+        arrays.append(region.emulated)
+    return arrays
+
+
 class Sequencer:
     """Whatever the launches say, the code only ever gets buffers of the types in its signature."""
 
@@ -34,10 +47,11 @@ class Sequencer:
         self._image, self._executable, self._launches = image, executable, launches
         self.parameters = _host_parameters(image, launches)
         self._types = [(parameter.dtype.numpy, parameter.shape) for parameter in self.parameters]
-        results = [launch.bindings[len(image.inputs) :] for launch in launches]
+        results = [launch.bindings[len(launch.bindings) - len(image.outputs) :] for launch in launches]
         self._written = sorted({number for numbers in results for number in numbers})
-        self._apart = {pair for numbers in results for pair in combinations(numbers, 2)}
+        self._apart = {pair for numbers in results for pair in combinations(numbers, 2) if not image.may_overlap}
         self._is_plain = list(launches) == single_launch(image) and not image.is_traced
+        self._scalars = [_scalars(image, launch) for launch in launches]
 
     def call(self, inputs: tuple[Any, ...], out: Any) -> Any:
         """As a module is called: shapes must match, and results are allocated unless `out` gives them."""
@@ -137,7 +151,7 @@ class Sequencer:
         return log
 
     def _execute(self, regions: list[Region], log: Array | None = None) -> KernelResult:
-        """With a `log`, the trace's buffer follows the kernel's own. Nothing moves until all is checked."""
+        """With a `log`, the trace's buffer follows the kernel's own."""
         written = self._written if log is None else [*self._written, len(self._types)]
         current, built_for = get_current_device(), self._image.device
         if current is not None and built_for is not None and not built_for.fits_in(current):
@@ -145,17 +159,10 @@ class Sequencer:
         for first, second in self._apart:
             if regions[first].overlaps(regions[second]):
                 raise HostRuntimeError(f"{self._image.name}: the outputs in arguments {first} and {second} overlap")
-        for region in regions:
-            if region.storage.needs_checks:
-                region.storage.check(region.start, region.stop, writes=any(regions[at] is region for at in written))
-        arrays = []
-        for region in regions:
-            if region.settled != ("npu", region.storage.version):
-                region.move("npu")
-            arrays.append(region.emulated)
+        arrays = bring_to_device(regions, written)
         try:
             return KernelResult(self._executable.run(tuple(arrays)) if self._is_plain else self._follow(arrays, log))
-        except AllocationError as failure:
+        except (AllocationError, KernelError) as failure:
             return KernelResult(0, error=str(failure))
         finally:
             for number in written:
@@ -167,20 +174,18 @@ class Sequencer:
             arrays[len(self._types)][:] = 0
         first = [] if not self._image.is_traced else [self._new_log(np.empty(0)) if log is None else log]
         return sum(
-            self._executable.run((*first, *(arrays[number] for number in launch.bindings))) for launch in self._launches
+            self._executable.run((*first, *scalars, *(arrays[number] for number in launch.bindings)))
+            for launch, scalars in zip(self._launches, self._scalars, strict=True)
         )
 
 
 def _host_parameters(image: Image, launches: Sequence[Launch]) -> list[Parameter]:
     """What each of the host's arguments must be."""
-    signature = [*image.inputs, *image.outputs]
+    signature = [each for each in (*image.inputs, *image.outputs) if each.form != "scalar"]
     found: dict[int, Parameter] = {}
     for launch in launches:
-        if (len(launch.bindings), launch.grid, launch.scalars) != (len(signature), 1, ()):
-            raise HostRuntimeError(
-                f"it launches {launch.grid} blocks on {len(launch.bindings)} buffers and {len(launch.scalars)} "
-                f"scalars, but {image.name} is one block on {len(signature)} buffers"
-            )
+        if len(launch.bindings) != len(signature):
+            raise HostRuntimeError(f"it binds {len(launch.bindings)} buffers, but {image.name} takes {len(signature)}")
         for number, parameter in zip(launch.bindings, signature, strict=True):
             earlier = found.setdefault(number, parameter)
             if (earlier.dtype, earlier.shape) != (parameter.dtype, parameter.shape):
@@ -188,6 +193,18 @@ def _host_parameters(image: Image, launches: Sequence[Launch]) -> list[Parameter
     if unused := set(range(len(found))) - found.keys():
         raise HostRuntimeError(f"it binds nothing to argument {min(unused)}")
     return [found[number] for number in range(len(found))]
+
+
+def _scalars(image: Image, launch: Launch) -> list[Any]:
+    """A tile kernel's inputs start with its grid and its other numbers. A graph has none, and is one block."""
+    dtypes = [each.dtype.numpy for each in image.inputs if each.form == "scalar"]
+    if len(launch.scalars) != len(dtypes[1:]) or not (launch.grid > 0 if dtypes else launch.grid == 1):
+        raise HostRuntimeError(
+            f"it launches {launch.grid} blocks with {len(launch.scalars)} scalars, but {image.name} takes "
+            f"{'one block or more' if dtypes else 'one block'} and {len(dtypes[1:])} scalars"
+        )
+    words = np.array([launch.grid, *launch.scalars], np.uint64)
+    return [word.view(dtype).item() for word, dtype in zip(words, dtypes, strict=False)]
 
 
 def _uninitialised(parameter: Parameter) -> NpuTensor:

@@ -10,6 +10,7 @@ from tilery.compute.definition import Axis, Compute
 from tilery.dtypes import MAX_ELEMENTS
 from tilery.errors import ScheduleError, choices
 from tilery.graph.node import SOURCE, Node
+from tilery.graph.opaque import OpaqueOperator
 from tilery.graph.types import buffer_for
 from tilery.schedule.mesh import DEFINITIONS, Mesh
 from tilery.schedule.plan import Directive, Plan
@@ -63,6 +64,8 @@ class Draft:
     """The state of one node's schedule. `compute` may have neighbours fused into it already."""
 
     def __init__(self, node: Node, compute: Compute, plan: Plan) -> None:
+        if plan.directives and isinstance(node.operator, OpaqueOperator):
+            raise ScheduleError(f"{node.name!r} is a tile kernel, which has its own loops and takes no directives")
         self._node = node
         self._given: list[Directive] = []
         self.root, self.mesh = Root(), Mesh()
@@ -221,6 +224,8 @@ class Draft:
             raise ScheduleError(
                 f"input {position} ({source.name!r}) has no producer; the inputs that have one are {choices(computed)}"
             )
+        if isinstance(source.operator, OpaqueOperator):
+            raise ScheduleError(f"input {position} ({source.name!r}) comes from a tile kernel, which cannot be fused")
         return source
 
 

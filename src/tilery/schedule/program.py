@@ -3,17 +3,20 @@
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 
-from tilery.dtypes import Array
+from tilery.dtypes import INT64, Array
 from tilery.errors import ScheduleError
+from tilery.events import RECORD_HEADER, Failure
 from tilery.graph.fusion import fuse
 from tilery.graph.graph import Graph
 from tilery.graph.kernel import Kernel
 from tilery.graph.node import SOURCE, Node
+from tilery.graph.opaque import Body, Host, OpaqueOperator
 from tilery.graph.operator import make_operator
 from tilery.graph.types import buffer_for
 from tilery.ir import visit
 from tilery.ir.expressions import Buffer
 from tilery.ir.statements import Allocate, Block, Call, Function, Program, Statement
+from tilery.passes.trace import log_buffer
 from tilery.runtime.devices import SHARED_MEMORY, Device
 from tilery.schedule.capacity import misfit
 from tilery.schedule.defaults import default_plan
@@ -34,19 +37,29 @@ class LoweredGraph:
     bound: list[Buffer]
     constants: dict[Buffer, Array]
     derived: list[Buffer]
+    opaque: list[tuple[Node, Body]]
+    failures: list[Failure]
 
 
-def lower_graph(graph: Graph, plans: Mapping[str, Plan], target: Target, device: Device | None = None) -> LoweredGraph:
+def lower_graph(
+    graph: Graph, plans: Mapping[str, Plan], target: Target, device: Device | None = None, *, is_traced: bool = False
+) -> LoweredGraph:
     """`plans` is by uid; every other node gets a default schedule. The graph has only known sizes."""
     graph = _with_outputs_of_their_own(graph)
     tensors = {node: buffer_for(node.name, node.type) for node in graph.all_nodes}
     inputs, outputs = ([tensors[node] for node in nodes] for nodes in (graph.inputs_nodes, graph.results))
     constants = {tensors[node]: node.array for node in graph.all_nodes if node.array is not None}
     fixed = dict.fromkeys(constants)
-    kernels = []
+    host = Host(target, device, is_traced, Buffer("record", INT64, (len(RECORD_HEADER),)), [])
+    kernels, opaque = [], []
     once: list[Call] = []
     every_time: list[Call] = []
     for number, kernel in enumerate(fuse(graph, tensors, {uid: plan.fusion for uid, plan in plans.items()})):
+        if isinstance(operator := kernel.node.operator, OpaqueOperator):
+            operands = [*(tensors[source] for source in kernel.node.sources), kernel.output]
+            opaque.append((kernel.node, body := operator.body(operands, host)))
+            every_time.append(Call(body.function, (*operands, host.record)))
+            continue
         folds = kernel.output not in outputs and all(tensor in fixed for tensor in kernel.tensors)
         weights = () if folds else fixed
         if kernel.node.uid in plans:  # on an NPU even a constant has to be brought into a local memory
@@ -62,9 +75,10 @@ def lower_graph(graph: Graph, plans: Mapping[str, Plan], target: Target, device:
     needed = visit.mentions(tuple(every_time))
     bound = [buffer for buffer in fixed if buffer in needed]
     derived = [buffer for buffer in bound if buffer not in constants]
-    main = _sequence("main", [*inputs, *outputs, *bound], every_time)
+    main = _sequence("main", [*inputs, *outputs, *bound, *[host.record] * bool(opaque)], every_time)
     prepare = _sequence("prepare", [*constants, *derived], once) if derived else None
-    return LoweredGraph(graph, Program(main, prepare), kernels, inputs, outputs, bound, constants, derived)
+    program = Program(main, prepare, log=log_buffer(device.cores) if device and is_traced else None)
+    return LoweredGraph(graph, program, kernels, inputs, outputs, bound, constants, derived, opaque, host.failures)
 
 
 def _by_default(kernel: Kernel, target: Target, weights: Collection[Buffer], device: Device | None) -> LoweredKernel:
@@ -106,6 +120,6 @@ def _sequence(name: str, parameters: Sequence[Buffer], calls: Sequence[Call]) ->
     known = set(parameters)
     body: list[Statement] = []
     for call in calls:
-        body += [*(Allocate(buffer) for buffer in call.arguments if buffer not in known), call]
+        body += [*(Allocate(buffer) for buffer in dict.fromkeys(call.arguments) if buffer not in known), call]
         known.update(call.arguments)
     return Function(name, tuple(parameters), tuple(body))

@@ -9,11 +9,12 @@ from tilery.codegen.llvm.syntax import value_type
 from tilery.codegen.llvm.values import ZEROS, Values
 from tilery.codegen.support import SERVICES
 from tilery.ir import visit
-from tilery.ir.expressions import Buffer, Var
+from tilery.ir.expressions import SHARED, Buffer, Var
 from tilery.ir.statements import (
     Allocate,
     Assign,
     Block,
+    Break,
     Call,
     For,
     Function,
@@ -21,6 +22,7 @@ from tilery.ir.statements import (
     Launch,
     Prefetch,
     Program,
+    Repeat,
     Service,
     Statement,
     Store,
@@ -32,8 +34,10 @@ def module_text(program: Program, target: Target) -> str:
     symbols = {function: f"@function{number}" for number, function in enumerate(visit.functions(program))}
     parts = [ZEROS, "declare void @tilery_parallel(ptr, ptr, i64, ptr)"]
     parts += [f"declare void @tilery_{name}(ptr{', i64' * count})" for name, count in SERVICES.items()]
+    helpers: dict[str, None] = {}
     for function in symbols:
-        parts += _FunctionPrinter(symbols).print(function)
+        parts += _FunctionPrinter(symbols, helpers).print(function)
+    parts += helpers
     for name, entry in (("main", program.main), ("prepare", program.prepare)):
         if entry is not None:
             loads, arguments = _unpack(entry.parameters)
@@ -67,9 +71,10 @@ def _unpack(parameters: tuple[Buffer | Var, ...]) -> tuple[list[str], str]:
 
 
 class _FunctionPrinter:
-    def __init__(self, symbols: dict[Function, str]) -> None:
+    def __init__(self, symbols: dict[Function, str], helpers: dict[str, None]) -> None:
         self._symbols = symbols
-        self._values = Values()
+        self._values = Values(helpers)
+        self._exits: dict[Var, str] = {}
         self._stack: list[str] = []
         self._tasks: dict[Function, None] = {}
         self._label = "%entry"
@@ -78,7 +83,8 @@ class _FunctionPrinter:
         parameters = ""
         for parameter in function.parameters:
             name = self._values.bound[parameter] = self._values.fresh()
-            parameters += f"{_type_of(parameter)}{' noalias' * isinstance(parameter, Buffer)} {name}, "
+            is_alone = isinstance(parameter, Buffer) and parameter.space != SHARED
+            parameters += f"{_type_of(parameter)}{' noalias' * is_alone} {name}, "
         self._block(function.body)
         signature = f"{self._symbols[function]}({parameters}ptr noalias %scratch, ptr %workers)"
         lines = [
@@ -128,6 +134,11 @@ class _FunctionPrinter:
                     self._loop(statement)
                 case If():
                     self._branch(statement)
+                case Repeat():
+                    self._repeat(statement)
+                case Break(label):
+                    values.do(f"br label {self._exits[label]}")
+                    self._begin(values.fresh())
                 case Prefetch(buffer, (offset,), level):
                     address = values.address(buffer, offset)
                     values.do(f"call void @llvm.prefetch(ptr {address}, i32 0, i32 {4 - level}, i32 1)")
@@ -188,6 +199,18 @@ class _FunctionPrinter:
             values.do(f'{advanced} = call ptr asm "", "=r,0"(ptr {moved}) nounwind memory(none)')
         values.do(f"{following} = add nuw nsw i64 {counter}, 1")
         values.do(f"br i1 {values.emit(f'icmp ne i64 {following}, {count}')}, label {body}, label {done}")
+        self._begin(done)
+
+    def _repeat(self, repeat: Repeat) -> None:
+        values = self._values
+        body, done = values.fresh(), values.fresh()
+        self._exits[repeat.label] = done
+        values.do(f"br label {body}")
+        self._begin(body)
+        self._forget_changes(repeat)
+        with values.scope():
+            self._block(repeat.body)
+        values.do(f"br label {body}")
         self._begin(done)
 
     def _branch(self, branch: If) -> None:

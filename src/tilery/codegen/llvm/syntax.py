@@ -10,7 +10,7 @@ from tilery.ir.expressions import Const
 
 FLOAT_INSTRUCTIONS = {"add": "fadd", "sub": "fsub", "mul": "fmul", "div": "fdiv"}
 FLOAT_COMPARISONS = {"lt": "olt", "le": "ole", "eq": "oeq", "ne": "une"}
-FLOAT_INTRINSICS = {"fma": "fmuladd", "abs": "fabs", "sqrt": "sqrt"}
+FLOAT_INTRINSICS = {"fma": "fmuladd", "abs": "fabs", "sqrt": "sqrt", "floor": "floor", "ceil": "ceil"}
 
 
 def vector_of(element: str, lanes: int) -> str:

@@ -4,10 +4,12 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from tilery.codegen.llvm import syntax
+from tilery.codegen.llvm.retries import retry_function
 from tilery.codegen.llvm.syntax import memory_type, value_type, vector_of
-from tilery.dtypes import BOOL, FLOAT16, INDEX
+from tilery.dtypes import BOOL, FLOAT16, INDEX, INT32
 from tilery.ir import build, linear, visit
-from tilery.ir.expressions import TRUE, Buffer, Const, Expr, Lanes, Load, Op, Shuffle, Sum, Var
+from tilery.ir.expressions import SHARED, TRUE, Buffer, Const, Expr, Lanes, Load, Op, Shuffle, Sum, Var
+from tilery.ir.semantics import RETRIES
 from tilery.ir.statements import Store
 
 ZEROS = "@zeros = internal constant [2048 x i8] zeroinitializer, align 64"
@@ -17,7 +19,9 @@ ZEROS = "@zeros = internal constant [2048 x i8] zeroinitializer, align 64"
 class Values:
     """The instructions of one function, and which of their results can still be used."""
 
-    def __init__(self) -> None:
+    def __init__(self, helpers: dict[str, None]) -> None:
+        self._helpers = helpers
+        """What the module must declare or define besides its functions."""
         self.lines: list[str] = []
         self.bound: dict[Var | Buffer, str] = {}
         """Loop counters, parameters and buffers' addresses."""
@@ -41,8 +45,10 @@ class Values:
 
     def forget(self, changed: Var | Buffer | None) -> None:
         """Drops the values that were computed from something that changes."""
-        for key in self._readers.pop(changed, ()) if changed is not None else ():
-            self._known.pop(key, None)
+        overlapping = [each for each in self._readers if _is_shared(each)] if _is_shared(changed) else [changed]
+        for source in overlapping:
+            for key in self._readers.pop(source, ()) if source is not None else ():
+                self._known.pop(key, None)
 
     def place(self, buffer: Buffer, address: str) -> None:
         """Gives a buffer its address. After unrolling, the same one may be allocated again elsewhere."""
@@ -126,9 +132,15 @@ class Values:
         if name == "select":
             arms = ", ".join(self.typed(arm, lanes) for arm in node.operands[1:])
             return self.emit(f"select {self.typed(first)}, {arms}")
+        if name in ("lt", "le") and first.dtype is INDEX and lanes > 1 and (compared := self._short_comparison(node)):
+            return compared
         kind = value_type(first.dtype, lanes)
         operands = [self.of(operand, lanes) for operand in node.operands]
         plain, arguments = f"{kind} {', '.join(operands)}", ", ".join(f"{kind} {value}" for value in operands)
+        if name in RETRIES:
+            symbol, texts = retry_function(RETRIES[name], node.dtype, lanes, len(operands) - 1)
+            self._helpers.update(dict.fromkeys(texts))
+            return self.emit(f"call {kind} {symbol}({arguments})")
         if first.dtype.is_float:
             if name in syntax.FLOAT_INTRINSICS:
                 return self.emit(f"call {kind} @llvm.{syntax.FLOAT_INTRINSICS[name]}({arguments})")
@@ -148,6 +160,15 @@ class Values:
             case "shr":
                 return self.emit(f"{'ashr' if sign == 's' else 'lshr'} {plain}")
         return self.emit(f"{name} {plain}")
+
+    def _short_comparison(self, node: Op) -> str | None:
+        """A mask such as `lanes < rest` takes one instruction in 32 bits, and three in 64."""
+        gap = node.operands[1] - node.operands[0]
+        varying = linear.combine(item for item in linear.terms_of(gap)[0] if item[0].lanes > 1)
+        sides = -varying, gap - varying
+        if any(max(-side.low, side.high) >= 1 << 31 for side in sides):
+            return None
+        return self.of(build.op(node.name, *(build.cast(side, INT32) for side in sides)), node.lanes)
 
     def _cast(self, node: Op) -> str:
         (source,) = node.operands
@@ -246,3 +267,7 @@ class Values:
             how = f"store({kind} {value}, ptr" if dense else f"scatter({kind} {value}, <{lanes} x ptr>"
             self.do(f"call void @llvm.masked.{how} align {dtype.size} {pointer}, {self.typed(store.mask, lanes)})")
         self.forget(store.buffer)
+
+
+def _is_shared(source: Var | Buffer | None) -> bool:
+    return isinstance(source, Buffer) and source.space == SHARED

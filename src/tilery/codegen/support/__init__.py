@@ -1,4 +1,4 @@
-"""The native code that every compiled program relies on: the thread pool, scratch memory and tracing."""
+"""The native code that every compiled program relies on: the thread pool, scratch memory and services."""
 
 from pathlib import Path
 from string import Template
@@ -8,7 +8,7 @@ from tilery.codegen import cache
 from tilery.codegen.llvm import machine
 from tilery.target import Target
 
-SERVICES = {"trace": 3}
+SERVICES = {"trace": 3, "fail": 3, "print": 2, "lock": 0, "unlock": 0}
 """The routines that IR may call, and how many values each takes after its buffer."""
 
 _PAUSES = {"x86_64": "call void @llvm.x86.sse2.pause()", "aarch64": "call void @llvm.aarch64.hint(i32 1)"}
@@ -17,7 +17,9 @@ _MADV_HUGEPAGE, _MADV_NORMAL = 14, 0
 
 def support_code(target: Target, *extra_sources: str) -> bytes:
     files = Path(__file__).parent
-    text = "\n".join([*((files / f"{name}.ll").read_text() for name in ("pool", "scratch", "trace")), *extra_sources])
+    text = "\n".join(
+        [*((files / f"{name}.ll").read_text() for name in ("pool", "scratch", "trace", "kernels")), *extra_sources]
+    )
     linux = "linux" in target.triple
     text = Template(text).substitute(
         pause=_PAUSES.get(target.architecture, ""),

@@ -34,6 +34,7 @@ declare i32 @sched_yield()
 define void @tilery_reset() nounwind {
   store ptr null, ptr @tilery_openmp
   store i32 0, ptr @busy
+  store i32 0, ptr @locked
   store i64 0, ptr @started
   store i64 0, ptr @gate
   store i64 0, ptr @sleepers

@@ -69,13 +69,12 @@ done:
   ret void
 }
 
-; Runs an entry point. Returns 0, or 1 if there is no memory for its scratch.
-define i32 @tilery_run(ptr %entry_point, ptr %buffers, i64 %shared_bytes, i64 %worker_bytes) nounwind {
+; Runs an entry point on up to %threads threads. Returns 0, or 1 if there is no memory for its scratch.
+define i32 @tilery_run(ptr %entry_point, ptr %buffers, i64 %shared_bytes, i64 %worker_bytes, i64 %threads) nounwind {
 entry:
   %workers = alloca %Workers
   %stride.at = getelementptr %Workers, ptr %workers, i32 0, i32 1
   %threads.at = getelementptr %Workers, ptr %workers, i32 0, i32 2
-  %threads = load atomic i64, ptr @tilery_threads monotonic, align 8
   store ptr null, ptr %workers
   store i64 %worker_bytes, ptr %stride.at
   store i64 %threads, ptr %threads.at

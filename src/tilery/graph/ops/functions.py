@@ -4,19 +4,31 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial, reduce
+from typing import TypeAlias
 
 from tilery.dtypes import BOOL, FLOAT16, FLOAT64, INDEX, INT64, DType, promote
 from tilery.errors import GraphError, brief
 from tilery.ir import build
 from tilery.ir.build import cast, op
-from tilery.ir.expressions import Expr, Number, Operand
+from tilery.ir.expressions import Const, Expr, Number
 from tilery.ir.semantics import TRANSCENDENTALS
 
 _SAFE_INDEX = 1 << 60
 
 
+@dataclass(frozen=True, eq=False)
+class Weak:
+    """A number that is known only at run time, and takes the dtype of what it meets as a Python number does."""
+
+    value: Expr
+
+
+Operand: TypeAlias = Expr | Number | Weak
+
+
 def common_dtype(operands: Sequence[Operand]) -> DType:
     """Python numbers and indices are weak: they change the dtype only if it cannot hold their kind."""
+    operands = [each.value.dtype.numpy.type(0).item() if isinstance(each, Weak) else each for each in operands]
     dtypes = [operand.dtype for operand in operands if isinstance(operand, Expr)]
     strong = [dtype for dtype in dtypes if dtype is not INDEX]
     dtype = reduce(promote, strong) if strong else INDEX if dtypes else BOOL
@@ -40,6 +52,7 @@ def literal(value: Number, dtype: DType) -> Expr:
 
 
 def converted(operand: Operand, dtype: DType) -> Expr:
+    operand = operand.value if isinstance(operand, Weak) else operand
     return cast(operand, dtype) if isinstance(operand, Expr) else literal(operand, dtype)
 
 
@@ -69,8 +82,60 @@ def _comparison(name: str, *, swapped: bool = False) -> ScalarFunction:
 
 def _where(condition: Operand, if_true: Operand, if_false: Operand) -> Expr:
     dtype = common_dtype([if_true, if_false])
-    test = cast(condition, BOOL) if isinstance(condition, Expr) else build.const(bool(condition), BOOL)
+    test = converted(condition if isinstance(condition, Expr | Weak) else bool(condition), BOOL)
     return build.select(test, converted(if_true, dtype), converted(if_false, dtype))
+
+
+def _floor_divide(a: Expr, b: Expr) -> Expr:
+    if not a.dtype.is_float:
+        return a // b
+    remainder = op("fmod", a, b)
+    quotient = (a - remainder) / b - cast(_differ_in_sign(remainder, b), a.dtype)
+    whole = op("floor", quotient)  # the division may have missed a whole number by a little
+    return build.select(op("eq", b, 0), a / b, whole + cast(quotient - whole > 0.5, a.dtype))
+
+
+def _mod(a: Expr, b: Expr) -> Expr:
+    if not a.dtype.is_float:
+        return a % b
+    remainder = op("fmod", a, b)
+    return build.select(_differ_in_sign(remainder, b), remainder + b, remainder)
+
+
+def _differ_in_sign(remainder: Expr, divisor: Expr) -> Expr:
+    return op("ne", remainder, 0) & ((remainder < 0) ^ (divisor < 0))
+
+
+def _power(base: Expr, exponent: Expr) -> Expr:
+    """Small whole exponents multiply. Among integers a negative one gives 0, unless the base is 1 or -1."""
+    if isinstance(exponent, Const) and exponent.value in range(5 if base.dtype.is_float else 65):
+        count = int(exponent.value)
+        if count < 2:
+            return base if count else build.const(1, base.dtype)
+        half = _power(base, build.const(count // 2, base.dtype))
+        return half * half * base if count % 2 else half * half
+    if base.dtype.is_float:
+        is_root = isinstance(exponent, Const) and exponent.value == 0.5
+        return op("sqrt", base) if is_root else op("pow", base, exponent)
+    result, square = build.const(1, base.dtype), base
+    for bit in range(base.dtype.bits):
+        result, square = build.select(op("ne", (exponent >> bit) & 1, 0), result * square, result), square * square
+    return build.select((exponent < 0) & op("ne", op("abs", base), 1), 0, result)
+
+
+def _shift(name: str, value: Expr, count: Expr) -> Expr:
+    """As in NumPy, a count outside the width shifts everything out."""
+    width = value.dtype.bits
+    emptied = value >> (width - 1) if name == "shr" and value.dtype.kind == "signed" else 0
+    return build.select((count >= 0) & (count < width), op(name, value, count & (width - 1)), emptied)
+
+
+def _inverted(value: Expr) -> Expr:
+    return value ^ (-1 if value.dtype.kind == "signed" else value.dtype.highest)
+
+
+def _rounding(name: str) -> ScalarFunction:
+    return ScalarFunction(1, lambda x: op(name, x) if x.dtype.is_float else x)
 
 
 _ANY = ("float", "signed", "unsigned", "bool")
@@ -82,12 +147,20 @@ FUNCTIONS: dict[str, ScalarFunction] = {
     "mul": ScalarFunction(2, lambda a, b: a & b if a.dtype is BOOL else a * b, _ANY),
     "div": ScalarFunction(2, lambda a, b: a / b if a.dtype.is_float else a // b),
     "true_divide": ScalarFunction(2, partial(op, "div"), _ANY, FLOAT64),
-    "floor_divide": ScalarFunction(2, partial(op, "floordiv"), _INTEGERS),
-    "mod": ScalarFunction(2, partial(op, "mod"), _INTEGERS),
+    "floor_divide": ScalarFunction(2, _floor_divide),
+    "mod": ScalarFunction(2, _mod),
+    "pow": ScalarFunction(2, _power),
     "maximum": ScalarFunction(2, partial(op, "max"), _ANY),
     "minimum": ScalarFunction(2, partial(op, "min"), _ANY),
     "bitwise_and": ScalarFunction(2, partial(op, "and"), (*_INTEGERS, "bool")),
     "bitwise_or": ScalarFunction(2, partial(op, "or"), (*_INTEGERS, "bool")),
+    "bitwise_xor": ScalarFunction(2, partial(op, "xor"), (*_INTEGERS, "bool")),
+    "bitwise_not": ScalarFunction(1, _inverted, (*_INTEGERS, "bool")),
+    "left_shift": ScalarFunction(2, partial(_shift, "shl"), _INTEGERS),
+    "right_shift": ScalarFunction(2, partial(_shift, "shr"), _INTEGERS),
+    "floor": _rounding("floor"),
+    "ceil": _rounding("ceil"),
+    "rsqrt": ScalarFunction(1, lambda x: 1 / op("sqrt", x), _ANY, FLOAT16),
     "less": _comparison("lt"),
     "less_equal": _comparison("le"),
     "greater": _comparison("lt", swapped=True),

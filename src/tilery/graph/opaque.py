@@ -1,0 +1,48 @@
+"""Operators that bring their own loops, such as tile kernels. They are neither fused nor scheduled."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from tilery.events import Failure
+from tilery.graph.operator import Definition, Operator
+from tilery.ir.expressions import Buffer
+from tilery.ir.statements import Function
+from tilery.runtime.devices import Device
+from tilery.target import Target
+
+
+@dataclass(frozen=True)
+class Host:
+    """The program that such an operator becomes a part of."""
+
+    target: Target
+    device: Device | None
+    is_traced: bool
+    record: Buffer
+    failures: list[Failure]
+    """It adds those of its own checks."""
+
+
+@dataclass(frozen=True)
+class Body:
+    function: Function
+    """It takes the inputs, the output and the record."""
+    notes: Sequence[str]
+
+
+class OpaqueOperator(Operator, ABC):
+    """Its definition gives only the output's type."""
+
+    def __init__(self, name: str, attrs: Mapping[str, Any], definition: Definition, *, is_built_in: bool) -> None:
+        super().__init__(name, attrs, definition)
+        self.is_built_in = is_built_in
+        """Whether its name and attributes say all about it, for a file or the cache."""
+
+    def with_symbols(self, symbols: Mapping[str, Any]) -> Operator:
+        return self
+
+    @abstractmethod
+    def body(self, tensors: Sequence[Buffer], host: Host) -> Body:
+        """`tensors` are the inputs and the output."""

@@ -1,0 +1,1 @@
+"""Operators that are written in the tile language. Importing them fills the operator table."""

@@ -1,0 +1,152 @@
+"""Blocked attention with a running softmax, in memory that does not grow with the sequence.
+
+It works on transposed scores, keys down and queries across. Each query is then a lane, so the softmax adds
+whole vectors, and neither keys nor values need transposing.
+"""
+
+import math
+from functools import partial
+from typing import Any
+
+from tilery import tile
+from tilery.dtypes import BOOL, as_dtype
+from tilery.errors import GraphError
+from tilery.graph.builder import apply
+from tilery.graph.operator import Operator, register
+from tilery.graph.ops import checks
+from tilery.graph.types import TensorType, buffer_for, type_of
+from tilery.schedule.defaults.sketch import even_block
+from tilery.tile import ConstExpr, TensorLocation
+from tilery.tile.operators import TileOperator
+
+_BLOCKS = ((64, 192), (64, 64), (32, 32), (16, 16), (8, 8))
+"""The most queries and keys in a tile. The first suits a CPU; the others are for chips with less room."""
+
+
+@tile.jit
+def _matrix(ptr: Any, shape: Any, batches: Any, batch: Any) -> Any:
+    """The last two axes of a tensor whose other axes broadcast to `batches`."""
+    start, stride = 0, shape[-2] * shape[-1]
+    for axis in tile.static_range(1, len(shape) - 1):
+        if shape[-2 - axis] > 1:
+            start += batch // math.prod(batches[len(batches) - axis + 1 :]) % batches[-axis] * stride
+        stride *= shape[-2 - axis]
+    return tile.global_tensor(ptr + start, shape[-2:])
+
+
+@tile.jit
+def _rows(x: Any, offsets: Any, rows: Any, columns: Any) -> Any:
+    """In UB, whatever the alignment of its rows."""
+    return tile.copy_in(x, offsets, [rows, tile.ceildiv(columns, 32) * 32])[:, :columns]
+
+
+@tile.jit
+def _operand(x: Any, location: Any) -> Any:
+    return tile.copy(tile.copy(x, location=TensorLocation.L1), location=location)
+
+
+@tile.jit
+def _attend(state: Any, queries: Any, k: Any, v: Any, mask: Any, corner: Any, keys: Any, causal: Any) -> Any:
+    """Takes `keys` more keys into the running maximum, sum of weights and weighted values."""
+    (largest, total, weighted), (first_key, first_query), count = state, corner, queries.shape[1]
+    wide = queries.dtype
+    scores = tile.copy(_operand(_rows(k, [first_key, 0], keys, k.shape[1]).to(wide), TensorLocation.L0A) @ queries)
+    if mask is not None:
+        down, across = mask.shape[0] > 1, mask.shape[1] > 1
+        part = _rows(mask, [first_query * down, first_key * across], count if down else 1, keys if across else 1).T
+        scores = tile.where(part, scores, -math.inf) if part.dtype is BOOL else scores + part.to(wide)
+    if causal:
+        lead = tile.cast(first_query - first_key, tile.int32)
+        scores = tile.where(tile.arange(keys)[:, None] <= tile.arange(count) + lead, scores, -math.inf)
+    peak = tile.maximum(largest, scores.max(0))
+    shift = tile.where(peak == -math.inf, 0, peak)  # every key so far is masked
+    weights, fade = tile.exp(scores - shift), tile.exp(largest - shift)
+    values = _operand(_rows(v, [first_key, 0], keys, v.shape[1]).to(wide).T, TensorLocation.L0A)
+    update = tile.copy(values @ _operand(weights, TensorLocation.L0B))
+    return peak, total * fade + weights.sum(0), weighted * fade + update
+
+
+@tile.jit
+def _attention(
+    q_ptr: Any,
+    k_ptr: Any,
+    v_ptr: Any,
+    mask_ptr: Any,
+    out_ptr: Any,
+    shapes: ConstExpr[Any],
+    block: ConstExpr[Any],
+    scale: float,
+    causal: ConstExpr[bool],
+) -> None:
+    (q_shape, k_shape, v_shape, mask_shape, out_shape), (count, keys) = shapes, block
+    batches, length, parts = out_shape[:-2], k_shape[-2], tile.ceildiv(q_shape[-2], count)
+    batch, first = tile.block_idx() // parts, tile.block_idx() % parts * count
+    q, k = _matrix(q_ptr, q_shape, batches, batch), _matrix(k_ptr, k_shape, batches, batch)
+    v, out = _matrix(v_ptr, v_shape, batches, batch), _matrix(out_ptr, out_shape, batches, batch)
+    mask = None if mask_ptr is None else _matrix(mask_ptr, mask_shape, batches, batch)
+    wide = q.dtype.arithmetic
+    queries = _operand((_rows(q, [first, 0], count, q_shape[-1]).to(wide) * scale).T, TensorLocation.L0B)
+    state = tile.full([count], -math.inf, wide), tile.zeros([count], wide), tile.zeros([v_shape[-1], count], wide)
+    whole, end = length - length % keys, min(length, first + count) if causal else length
+    for key in range(0, min(whole, end), keys):
+        state = _attend(state, queries, k, v, mask, (key, first), keys, causal)
+    if whole < length and whole < end:
+        state = _attend(state, queries, k, v, mask, (whole, first), length - whole, causal)
+    _, total, weighted = state
+    tile.copy_out((weighted * tile.where(total == 0, 0, 1 / total)).T, out, [first, 0])
+
+
+def _launch(scale: float | None, causal: bool, most: tuple[int, int], q: Any, k: Any, v: Any, *rest: Any) -> None:
+    mask, out = rest[0] if len(rest) == 2 else None, rest[-1]
+    shapes = (q.shape, k.shape, v.shape, None if mask is None else (1, 1, *mask.shape)[-max(2, mask.ndim) :], out.shape)
+    count, length = even_block(q.shape[-2], most[0], min(16, most[0])), max(1, k.shape[-2])
+    evenly = [size for size in range(most[1], most[1] // 2, -1) if length % size == 0]
+    block = count, evenly[0] if evenly else even_block(length, most[1])
+    blocks = math.prod(out.shape[:-2]) * tile.ceildiv(q.shape[-2], count)
+    _attention[blocks](q, k, v, mask, out, shapes, block, q.shape[-1] ** -0.5 if scale is None else scale, causal)
+
+
+def _output_type(*types: TensorType) -> TensorType:
+    given = [buffer_for("operand", each) for each in types]
+    if len(given) not in (3, 4) or any(len(each.shape) < 2 for each in given[:3]):
+        raise GraphError("takes q, k and v of two axes or more, and perhaps a mask")
+    (q, k, v), described = given[:3], ", ".join(map(str, types))
+    if not q.dtype.is_float or not q.dtype is k.dtype is v.dtype:
+        raise GraphError(f"q, k and v need one float dtype, got {described}")
+    if checks.differ(q.shape[-1], k.shape[-1]) or checks.differ(k.shape[-2], v.shape[-2]) or q.shape[-1] == 0:
+        raise GraphError(f"the shapes must be [..., L, E], [..., S, E] and [..., S, F] with E above 0, got {described}")
+    batches = checks.broadcast([each.shape[:-2] for each in (q, k, v)], (q, k, v))
+    scores = (*batches, q.shape[-2], k.shape[-2])
+    for mask in given[3:]:
+        fits = len(mask.shape) <= len(scores) and not any(
+            size != 1 and checks.differ(size, whole)
+            for size, whole in zip(mask.shape[::-1], scores[::-1], strict=False)
+        )
+        if not fits or not (mask.dtype is BOOL or mask.dtype.is_float):
+            raise GraphError(f"the mask must be bool or float, and broadcast to [..., L, S]; got {described}")
+    return type_of((*batches, q.shape[-2], v.shape[-1]), as_dtype(q.dtype))
+
+
+@register("attention")
+def _operator(scale: Any = None, causal: Any = False) -> Operator:
+    factor = None if scale is None else float(checks.number(scale, "scale"))
+    choices = [partial(_launch, factor, bool(causal), most) for most in _BLOCKS]
+    return TileOperator("attention", {"scale": factor, "causal": bool(causal)}, _output_type, choices, is_built_in=True)
+
+
+def attention(
+    q: Any,
+    k: Any,
+    v: Any,
+    mask: Any = None,
+    *,
+    scale: float | None = None,
+    causal: bool = False,
+    name: str | None = None,
+) -> Any:
+    """softmax(q @ kᵀ * scale + mask) @ v, as torch's scaled_dot_product_attention. Leading axes broadcast.
+
+    A bool mask is true where a query may attend. With `causal`, query i sees the keys up to i. A query that
+    sees no key gives zeros. The scale defaults to 1 / sqrt(q.shape[-1]).
+    """
+    return apply("attention", [q, k, v, *([] if mask is None else [mask])], {"scale": scale, "causal": causal}, name)

@@ -1,0 +1,169 @@
+"""Softmax, layer norm and RMS norm, along rows."""
+
+import math
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+from tilery import tile
+from tilery.dtypes import as_dtype
+from tilery.errors import GraphError
+from tilery.graph.builder import apply
+from tilery.graph.operator import Operator, register
+from tilery.graph.ops import checks
+from tilery.graph.ops.movement import transpose
+from tilery.graph.types import TensorType
+from tilery.tile import ConstExpr
+from tilery.tile.operators import TileOperator
+
+_TILE_ELEMENTS = (8192, 2048, 512)
+"""The first suits a CPU's L1; the others are for chips with less room."""
+_BLOCK_ELEMENTS = 16384
+
+
+@tile.jit
+def _wide(x: Any) -> Any:
+    return x.to(x.dtype.arithmetic)
+
+
+@tile.jit
+def _affine(values: Any, gamma: Any, beta: Any, start: Any, width: Any) -> Any:
+    size = values.shape[-1]
+    if gamma is not None:
+        values = values * tile.copy_in(tile.global_tensor(gamma, [width]), [start], [size])
+    if beta is not None:
+        values = values + tile.copy_in(tile.global_tensor(beta, [width]), [start], [size])
+    return values
+
+
+@tile.jit
+def _short_rows(
+    x_ptr: Any,
+    gamma: Any,
+    beta: Any,
+    out_ptr: Any,
+    rows: int,
+    width: ConstExpr[int],
+    height: ConstExpr[int],
+    kind: str,
+    epsilon: float,
+) -> None:
+    """Several whole rows in each tile."""
+    x, out = tile.global_tensor(x_ptr, [rows * width]), tile.global_tensor(out_ptr, [rows * width])
+    share = tile.ceildiv(tile.ceildiv(rows, height), tile.block_num()) * height
+    for row in range(tile.block_idx() * share, min(rows, (tile.block_idx() + 1) * share), height):
+        values = _wide(tile.copy_in(x, [row * width], [height * width])).reshape(height, width)
+        if kind == "softmax":
+            values = tile.softmax(values)
+        elif kind == "rms_norm":
+            values = tile.rms_norm(values, 1, epsilon)
+        else:
+            values = tile.layer_norm(values, 1, 0, epsilon)[0]
+        tile.copy_out(_affine(values, gamma, beta, 0, width).ravel(), out, [row * width])
+
+
+@tile.jit
+def _long_rows(
+    x_ptr: Any,
+    gamma: Any,
+    beta: Any,
+    out_ptr: Any,
+    rows: int,
+    width: int,
+    size: ConstExpr[int],
+    kind: str,
+    epsilon: float,
+) -> None:
+    """One row for each block, in three passes over its parts."""
+    start = tile.block_idx() * width
+    x, out = tile.global_tensor(x_ptr + start, [width]), tile.global_tensor(out_ptr + start, [width])
+    pad = -math.inf if kind == "softmax" else 0.0
+    centre, total = pad, 0.0
+    if kind != "rms_norm":
+        for column in range(0, width, size):
+            part = _wide(tile.copy_in(x, [column], [size], pad_value=pad))
+            centre = max(centre, part.max()) if kind == "softmax" else centre + part.sum() / width
+    for column in range(0, width, size):
+        part = _wide(tile.copy_in(x, [column], [size], pad_value=pad)) - centre
+        total += (
+            tile.exp(part) if kind == "softmax" else tile.where(tile.arange(size) < width - column, part * part, 0)
+        ).sum()
+    scale = 1 / total if kind == "softmax" else tile.rsqrt(total / width + epsilon)
+    for column in range(0, width, size):
+        part = _wide(tile.copy_in(x, [column], [size])) - centre
+        tile.copy_out(
+            _affine((tile.exp(part) if kind == "softmax" else part) * scale, gamma, beta, column, width), out, [column]
+        )
+
+
+def _launch(kind: str, epsilon: float, given: tuple[bool, bool], elements: int, x: Any, *rest: Any) -> None:
+    *weights, out = rest
+    gamma, beta = (weights.pop(0) if is_given else None for is_given in given)
+    width = x.shape[-1]
+    rows = x.size // width
+    if width > elements:
+        _long_rows[rows](x, gamma, beta, out, rows, width, elements // 2, kind, epsilon)
+        return
+    # A height that divides the rows needs no masks.
+    height = max(each for each in range(1, max(1, min(elements // 4 // width, 32)) + 1) if rows % each == 0)
+    blocks = min(rows // height, max(1, x.size // _BLOCK_ELEMENTS))
+    _short_rows[blocks](x, gamma, beta, out, rows, width, height, kind, epsilon)
+
+
+def _operator(kind: str, attrs: dict[str, Any], epsilon: float, given: tuple[bool, bool]) -> Operator:
+    def output_type(x: TensorType, *weights: TensorType) -> TensorType:
+        if not x.shape or not as_dtype(x.dtype).is_float or len(weights) != sum(given):
+            raise GraphError(
+                f"takes floats with at least one axis, and {sum(given)} weights; got {x} and {len(weights)}"
+            )
+        for weight in weights:
+            sizes = [*(weight.shape or ()), x.shape[-1]]
+            if len(sizes) != 2 or (sizes[0] != sizes[1] and all(isinstance(size, int) for size in sizes)):
+                raise GraphError(f"gamma and beta need one element for each of the last axis of {x}, got {weight}")
+        return x
+
+    choices: list[Callable[..., None]] = [
+        partial(_launch, kind, epsilon, given, elements) for elements in _TILE_ELEMENTS
+    ]
+    return TileOperator(kind, attrs, output_type, choices, is_built_in=True)
+
+
+@register("softmax")
+def _softmax() -> Operator:
+    return _operator("softmax", {}, 0.0, (False, False))
+
+
+@register("layer_norm")
+def _layer_norm(epsilon: Any, gamma: Any, beta: Any) -> Operator:
+    attrs = {"epsilon": float(checks.number(epsilon, "epsilon")), "gamma": bool(gamma), "beta": bool(beta)}
+    return _operator("layer_norm", attrs, attrs["epsilon"], (bool(gamma), bool(beta)))
+
+
+@register("rms_norm")
+def _rms_norm(epsilon: Any, gamma: Any) -> Operator:
+    attrs = {"epsilon": float(checks.number(epsilon, "epsilon")), "gamma": bool(gamma)}
+    return _operator("rms_norm", attrs, attrs["epsilon"], (bool(gamma), False))
+
+
+def softmax(x: Any, axis: int = -1, *, name: str | None = None) -> Any:
+    """exp(x) / sum(exp(x)) along an axis."""
+    rank, number = len(getattr(x, "shape", None) or ()), checks.integer(axis, "softmax: axis")
+    if number == -1 or (rank and number == rank - 1):
+        return apply("softmax", [x], {}, name)
+    if not -rank <= number < rank:
+        raise GraphError(f"softmax: the axis {number} needs an input that has it, got one of rank {rank or 'unknown'}")
+    swap = list(range(rank))
+    swap[number], swap[-1] = swap[-1], swap[number]
+    return transpose(apply("softmax", [transpose(x, swap)], {}, None), swap, name=name)
+
+
+def layer_norm(x: Any, gamma: Any = None, beta: Any = None, epsilon: float = 1e-5, *, name: str | None = None) -> Any:
+    """(x - mean) / sqrt(variance + epsilon) * gamma + beta, along the last axis."""
+    attrs = {"epsilon": epsilon, "gamma": gamma is not None, "beta": beta is not None}
+    return apply("layer_norm", [each for each in (x, gamma, beta) if each is not None], attrs, name)
+
+
+def rms_norm(x: Any, gamma: Any = None, epsilon: float = 1e-6, *, name: str | None = None) -> Any:
+    """x / sqrt(mean(x²) + epsilon) * gamma, along the last axis."""
+    attrs = {"epsilon": epsilon, "gamma": gamma is not None}
+    return apply("rms_norm", [each for each in (x, gamma) if each is not None], attrs, name)

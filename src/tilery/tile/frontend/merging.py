@@ -1,0 +1,147 @@
+"""Variables for the names whose values depend on the path taken: after a branch, or around a loop."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+from tilery.compute.definition import Compute
+from tilery.dtypes import DType
+from tilery.graph.ops.functions import Weak, common_dtype
+from tilery.graph.scalars import as_number
+from tilery.ir import build
+from tilery.ir.expressions import Var
+from tilery.tile.frontend.captures import frozen
+from tilery.tile.locations import TensorLocation
+from tilery.tile.program import Let, Update
+from tilery.tile.recorder import Recorder
+from tilery.tile.values import LocalTensor, PlainValue, as_element, describe, new_tile
+
+
+@dataclass(frozen=True)
+class Undefined:
+    """What a name holds when it cannot be used. That is an error only if it is."""
+
+    reason: str
+
+
+@dataclass(frozen=True)
+class _Scalar:
+    dtype: DType
+    is_weak: bool
+
+
+@dataclass(frozen=True)
+class _Tile:
+    shape: tuple[int, ...]
+    dtype: DType
+    location: TensorLocation
+
+
+@dataclass(frozen=True)
+class _Several:
+    container: type
+    members: tuple[Kind, ...]
+
+
+@dataclass(frozen=True, eq=False)
+class _Fixed:
+    """The same on every path, so it needs no variable."""
+
+    value: Any
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _Fixed) and frozen(other.value) == frozen(self.value)
+
+
+Kind: TypeAlias = _Scalar | _Tile | _Several | _Fixed | Undefined
+
+
+def fixed(value: Any) -> Kind:
+    if type(value) in (tuple, list):
+        return _Several(type(value), tuple(map(fixed, value)))
+    return value if isinstance(value, Undefined) else _Fixed(value)
+
+
+def likely_to_vary(value: Any) -> Kind:
+    """The first guess for a name that a loop assigns. An accumulator is usually assigned to itself."""
+    if type(value) in (tuple, list):
+        return _Several(type(value), tuple(map(likely_to_vary, value)))
+    is_accumulator = isinstance(value, LocalTensor) and value.location is TensorLocation.L0C
+    return fixed(value) if is_accumulator else _varying(fixed(value))
+
+
+def _varying(kind: Kind) -> Kind:
+    value = kind.value if isinstance(kind, _Fixed) else None
+    if isinstance(value, LocalTensor):
+        return _Tile(value.shape, value.dtype, value.location)
+    if isinstance(value, PlainValue):
+        return _Scalar(value.dtype, value.is_weak)
+    return kind if (number := as_number(value)) is None else _Scalar(common_dtype([number]), is_weak=True)
+
+
+def join(first: Kind, second: Kind) -> Kind | None:
+    """What holds either, if anything does."""
+    if isinstance(first, Undefined) or isinstance(second, Undefined):
+        return first if isinstance(first, Undefined) else second
+    if first == second:
+        return first
+    if isinstance(first, _Several) and isinstance(second, _Several) and len(first.members) == len(second.members):
+        members = [
+            each for each in map(join, first.members, second.members) if each and not isinstance(each, Undefined)
+        ]
+        return _Several(first.container, tuple(members)) if len(members) == len(first.members) else None
+    first, second = _varying(first), _varying(second)
+    if isinstance(first, _Scalar) and isinstance(second, _Scalar):
+        zeros = [
+            Weak(build.const(0, each.dtype)) if each.is_weak else build.const(0, each.dtype) for each in (first, second)
+        ]
+        return _Scalar(common_dtype(zeros), first.is_weak and second.is_weak)
+    return first if first == second else None
+
+
+def mismatch(first: Any, when: str, second: Any, then: str) -> Undefined:
+    return Undefined(
+        f"is {describe(first)} {when}, but {describe(second)} {then}; it must keep its shape, dtype and location"
+    )
+
+
+def declare(recorder: Recorder, kind: Kind) -> Any:
+    match kind:
+        case _Scalar(dtype, is_weak):
+            recorder.run(Let(variable := Var("carried", dtype), build.const(0, dtype)))
+            return PlainValue(variable, is_weak)
+        case _Tile(shape, dtype, location):
+            return LocalTensor(recorder.declare(shape, dtype, location, "merge"), location, is_variable=True)
+        case _Several(container, members):
+            return container(declare(recorder, member) for member in members)
+    return kind.value if isinstance(kind, _Fixed) else kind
+
+
+def assign(recorder: Recorder, kinds: Sequence[Kind], variables: Sequence[Any], values: Sequence[Any]) -> None:
+    """All at once: each variable gets what its value was before any changed."""
+    moves = [(variable, value) for variable, value in _pairs(kinds, variables, values) if variable is not value]
+    tiles = {variable.buffer: value for variable, value in moves if isinstance(variable, LocalTensor)}
+    scalars = [
+        (variable.expression, as_element(value, variable.dtype, "a carried value"))
+        for variable, value in moves
+        if isinstance(variable, PlainValue)
+    ]
+    for buffer, tile in list(tiles.items()):
+        if tile.buffer in tiles:
+            tiles[buffer] = new_tile(tile.shape, tile.buffer.__getitem__, tile.location, "view")
+    # The largest go first, so that what must be saved before it is overwritten is small.
+    for buffer in sorted(tiles, key=lambda buffer: -buffer.nbytes):
+        recorder.run(Update(buffer, Compute.reading(tiles[buffer].buffer)))
+    for variable, value in scalars:
+        assert isinstance(variable, Var)
+        recorder.run(Let(variable, value))
+
+
+def _pairs(kinds: Sequence[Kind], variables: Sequence[Any], values: Sequence[Any]) -> Iterator[tuple[Any, Any]]:
+    for kind, variable, value in zip(kinds, variables, values, strict=True):
+        if isinstance(kind, _Several):
+            yield from _pairs(kind.members, variable, value)
+        elif isinstance(kind, _Scalar | _Tile):
+            yield variable, value

@@ -1,0 +1,325 @@
+"""Runs a kernel's statements: at compile time where they depend on constants alone, else into the tile program."""
+
+from __future__ import annotations
+
+import ast
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from functools import partial
+from typing import Any
+
+from tilery.dtypes import INDEX
+from tilery.errors import KernelError, KernelTypeError, TileryError
+from tilery.ir import build, visit
+from tilery.ir.expressions import FALSE, TRUE, Expr, Var
+from tilery.ir.statements import Block, Break, For, Repeat, branch, loop
+from tilery.tile.frontend import merging
+from tilery.tile.frontend.captures import Captures
+from tilery.tile.frontend.expressions import OPERATORS, Expressions, members
+from tilery.tile.frontend.merging import Undefined
+from tilery.tile.function import TileFunction
+from tilery.tile.language import control
+from tilery.tile.program import Control, Step
+from tilery.tile.recorder import Recorder
+from tilery.tile.source import UnsupportedError
+from tilery.tile.values import LocalTensor, PlainValue, as_index, describe, elementwise
+
+MAX_CALL_DEPTH = 24
+MAX_STATIC_ITERATIONS = 10_000
+MAX_UNROLL = 16
+_MOST_ITERATIONS = 1 << 62
+
+
+class _Jump(BaseException):
+    """A return, break or continue that is followed at compile time."""
+
+    def __init__(self, node: ast.stmt, value: Any = None) -> None:
+        self.node, self.value = node, value
+
+
+class _BlockEnded(BaseException):
+    """Nothing more runs on this path."""
+
+
+def record_launch(
+    kernel: TileFunction, grid: Expr, arguments: Sequence[Any], recorder: Recorder, captures: Captures
+) -> None:
+    block = build.counter("block", grid)
+    recorder.block_idx, recorder.block_num, label = block if block.high else build.index(0), grid, recorder.exit
+    with recorder.in_use(), recorder.nested() as steps, suppress(_BlockEnded):  # its last step leaves the Repeat
+        _Frame(kernel, arguments, recorder, captures, depth=0).call()
+    recorder.run(Control(lambda body: loop(block, grid, (Repeat(label, body),), "parallel"), (steps,)))
+
+
+class _Frame(Expressions):
+    def __init__(
+        self, function: TileFunction, arguments: Sequence[Any], recorder: Recorder, captures: Captures, depth: int
+    ) -> None:
+        super().__init__(function, dict(zip(function.parameters, arguments, strict=True)), recorder, captures)
+        self._depth = depth
+        self._rest: Sequence[ast.stmt] = ()
+        """The statements after the running one, in its own block."""
+
+    def call(self) -> Any:
+        tree = self.function.source.tree
+        try:
+            self.run([*tree.body, ast.copy_location(ast.Return(), tree)])
+        except _Jump as jump:
+            return jump.value
+
+    def inline(self, helper: TileFunction, arguments: Sequence[Any]) -> Any:
+        if self._depth >= MAX_CALL_DEPTH:
+            raise KernelError(f"calls are nested more than {MAX_CALL_DEPTH} deep; recursion must end at compile time")
+        line = self.recorder.line
+        try:
+            return _Frame(helper, arguments, self.recorder, self.captures, self._depth + 1).call()
+        except TileryError as error:
+            if line and getattr(error, "is_quoted", False) and line.quoted() not in str(error):
+                error.args = (f"{error}\ncalled from{line.quoted()}",)
+            raise
+
+    def run(self, statements: Sequence[ast.stmt]) -> None:
+        for place, statement in enumerate(statements):
+            self._rest = statements[place + 1 :]
+            self.visit(statement)
+
+    def visit_Pass(self, node: ast.Pass) -> None:
+        pass
+
+    def visit_Expr(self, node: ast.Expr) -> None:
+        if (name := _appended_to(node)) in self.names and isinstance(node.value, ast.Call):
+            self.names[name] = [*self._local_list(name), *map(self.visit, node.value.args)]
+        else:
+            self.visit(node.value)
+
+    def visit_Assert(self, node: ast.Assert) -> None:
+        control.device_assert(self.visit(node.test), str(self.visit(node.msg)) if node.msg else "")
+
+    def visit_Assign(self, node: ast.Assign) -> None:
+        value = self.visit(node.value)
+        for target in node.targets:
+            self.assign(target, value)
+
+    def visit_AnnAssign(self, node: ast.AnnAssign) -> None:
+        if node.value is not None:
+            self.assign(node.target, self.visit(node.value))
+
+    def visit_AugAssign(self, node: ast.AugAssign) -> None:
+        self.assign(node.target, OPERATORS[type(node.op)](self.visit(node.target), self.visit(node.value)))
+
+    def assign(self, target: ast.expr, value: Any) -> None:
+        match target:
+            case ast.Name(name):
+                self.names[name] = value
+            case ast.Tuple(parts) | ast.List(parts):
+                if len(values := list(members(value))) != len(parts):
+                    raise KernelError(f"{len(values)} values cannot be unpacked into {len(parts)} names")
+                for part, member in zip(parts, values, strict=True):
+                    self.assign(part, member)
+            case ast.Subscript(ast.Name(name), index) if name in self.names:
+                self.names[name] = changed = self._local_list(name)
+                changed[self.visit(index)] = value
+            case _:
+                self.unsupported(target)
+
+    def _local_list(self, name: str) -> list[Any]:
+        """A copy to change, so that the other arm of a branch still has the list as it was."""
+        value = self.visit_Name(ast.Name(name))
+        if not isinstance(value, list):
+            remedy = "; make a new one with where(), or write with copy_out" * isinstance(value, LocalTensor)
+            raise KernelTypeError(f"{describe(value)} cannot be changed in place{remedy}")
+        if (
+            any(other is value for other_name, other in self.names.items() if other_name != name)
+            or name in self.function.parameters
+        ):
+            raise UnsupportedError(f"the list {name!r} has another name too, so it cannot be changed; copy it first")
+        return list(value)
+
+    def visit_Return(self, node: ast.Return) -> None:
+        value = node.value and self.visit(node.value)
+        if self._depth:
+            raise _Jump(node, value)
+        if value is not None:
+            raise KernelError("a launched kernel cannot return a value; write it with copy_out")
+        self.recorder.hint((Break(self.recorder.exit),))
+        raise _BlockEnded
+
+    def visit_Break(self, node: ast.Break | ast.Continue) -> None:
+        raise _Jump(node)
+
+    visit_Continue = visit_Break
+
+    def _refuse(self, jump: _Jump) -> UnsupportedError:
+        self.recorder.line = self.function.source.line_of(jump.node)
+        word = type(jump.node).__name__.lower()
+        return UnsupportedError(
+            f"this `{word}` is not supported where it depends on run-time values; use a flag, or `if`"
+        )
+
+    def visit_If(self, node: ast.If) -> None:
+        rest, condition = self._rest, control.truth(self.visit(node.test))
+        if condition is TRUE or condition is FALSE:
+            self.run(node.body if condition is TRUE else node.orelse)
+        elif self._depth and any(isinstance(inner, ast.Return) for inner in ast.walk(node)):
+            value = self.choose(
+                condition, *(partial(self._returned, [*arm, *rest]) for arm in (node.body, node.orelse))
+            )
+            if isinstance(value, Undefined):
+                raise KernelError(f"the returned value {value.reason}")
+            raise _Jump(ast.copy_location(ast.Return(), node), value)
+        else:
+            self.choose(condition, partial(self.run, node.body), partial(self.run, node.orelse))
+
+    def _returned(self, statements: Sequence[ast.stmt]) -> Any:
+        try:
+            self.run(statements)
+        except _Jump as jump:
+            if isinstance(jump.node, ast.Return):
+                return jump.value
+            raise
+        raise UnsupportedError("a helper's `return` under a run-time condition needs one on every path of its block")
+
+    def choose(self, condition: Expr, then: Callable[[], Any], otherwise: Callable[[], Any]) -> Any:
+        before, blocks, outcomes = self.names, [], {}
+        for place, arm in enumerate((then, otherwise)):
+            self.names = dict(before)
+            with self.recorder.nested() as steps, suppress(_BlockEnded):
+                blocks.append(steps)
+                try:
+                    outcomes[place] = {"": arm(), **self.names}
+                except _Jump as jump:
+                    raise self._refuse(jump) from None
+        if len(outcomes) == 2:
+            self.names = self._merged(blocks, outcomes[0], outcomes[1])
+            self.recorder.run(Control(partial(branch, condition), tuple(blocks)))
+            return self.names.pop("")
+        # With one arm ending the block, the other simply follows the branch.
+        self.recorder.run(
+            Control(partial(branch, condition), tuple([] if at in outcomes else blocks[at] for at in (0, 1)))
+        )
+        for place, self.names in outcomes.items():
+            self.recorder.splice(blocks[place])
+            return self.names.pop("")
+        raise _BlockEnded
+
+    def _merged(self, blocks: Sequence[list[Step]], first: dict[str, Any], second: dict[str, Any]) -> dict[str, Any]:
+        kinds = {
+            name: merging.join(merging.fixed(first[name]), merging.fixed(second[name]))
+            or merging.mismatch(first[name], "in one branch", second[name], "in the other")
+            for name in first
+            if name in second and first[name] is not second[name]
+        }
+        variables = {name: merging.declare(self.recorder, kind) for name, kind in kinds.items()}
+        for steps, values in zip(blocks, (first, second), strict=True):
+            with self.recorder.nested(steps):
+                merging.assign(
+                    self.recorder, [*kinds.values()], [*variables.values()], [values[name] for name in kinds]
+                )
+        lopsided = Undefined("is assigned in only one branch of a run-time `if`; give it a value before that")
+        return first | dict.fromkeys(first.keys() ^ second.keys(), lopsided) | variables
+
+    def visit_For(self, node: ast.For) -> None:
+        if node.orelse:
+            raise UnsupportedError("`else` after a loop is not supported in a compiled kernel")
+        if not isinstance(source := self.visit(node.iter), control.Range):
+            return self._unroll(node, members(source))
+        start, stop, step = (control.converted(int, each) for each in (source.start, source.stop, source.step))
+        steps = elementwise("maximum", -elementwise("floor_divide", start - stop, step), 0)
+        count = self.recorder.scalar(as_index(steps, "range: the number of steps"), (0, _MOST_ITERATIONS))
+        counter = build.counter(node.target.id if isinstance(node.target, ast.Name) else "i", count)
+
+        def body() -> None:
+            value = (PlainValue(counter, is_weak=True) * step + start).expression
+            first, end, stride = (as_index(each, "range") for each in (start, stop, step))
+            bounds = (first.low, max(first.low, end.high - 1)) if value.dtype is INDEX and stride.low > 0 else None
+            self.assign(node.target, PlainValue(self.recorder.scalar(value, bounds), is_weak=True))
+            self.run(node.body)
+
+        def assemble(block: Block) -> Block:
+            is_straight = not any(isinstance(each, For) and each.kind == "serial" for each in visit.statements(block))
+            factor = min(source.unroll_factor, MAX_UNROLL) if is_straight else 1
+            return loop(counter, count, block, "unrolled" if factor > 1 else "serial", factor)
+
+        return self._loop(node, body, assemble)
+
+    def visit_While(self, node: ast.While) -> None:
+        if node.orelse:
+            raise UnsupportedError("`else` after a loop is not supported in a compiled kernel")
+        label, before = Var("while"), self.names
+
+        def body() -> None:
+            self.recorder.hint(branch(control.truth(self.visit(node.test)), (), (Break(label),)))
+            self.run(node.body)
+
+        try:
+            self._loop(node, body, lambda block: (Repeat(label, block),))
+        except TileryError as error:
+            # One that needs its constants to stay constant, such as a halving of shapes, is unrolled instead.
+            self.names = before
+            try:
+                self._unroll(node, iter(lambda: bool(self.visit(node.test)), False))
+            except UnsupportedError:
+                raise error from None
+
+    def _unroll(self, node: ast.For | ast.While, values: Any) -> None:
+        for count, value in enumerate(values):
+            if count == MAX_STATIC_ITERATIONS:
+                raise UnsupportedError(f"a loop may be unrolled {MAX_STATIC_ITERATIONS:,} times; use range")
+            if isinstance(node, ast.For):
+                self.assign(node.target, value)
+            try:
+                self.run(node.body)
+            except _Jump as jump:
+                if isinstance(jump.node, ast.Return):
+                    raise
+                if isinstance(jump.node, ast.Break):
+                    break
+
+    def _loop(self, node: ast.For | ast.While, body: Callable[[], None], assemble: Callable[[Block], Block]) -> None:
+        """Records the body again until the kinds of the names that it carries have settled."""
+        recorder, before, assigned = self.recorder, self.names, _assigned(node)
+        kinds = {name: merging.likely_to_vary(before[name]) for name in assigned if name in before}
+        while True:
+            with recorder.nested() as whole:
+                variables = {name: merging.declare(recorder, kind) for name, kind in kinds.items()}
+                merging.assign(recorder, [*kinds.values()], [*variables.values()], [before[name] for name in kinds])
+                self.names, settled = before | variables, kinds
+                with recorder.nested() as steps, suppress(_BlockEnded):
+                    try:
+                        body()
+                    except _Jump as jump:
+                        raise self._refuse(jump) from None
+                    settled = {
+                        name: merging.join(kind, merging.fixed(self.names[name]))
+                        or merging.mismatch(before[name], "before the loop", self.names[name], "at its end")
+                        for name, kind in kinds.items()
+                    }
+                    if settled == kinds:
+                        merging.assign(
+                            recorder, [*kinds.values()], [*variables.values()], [self.names[name] for name in kinds]
+                        )
+                recorder.run(Control(assemble, (steps,), repeats=True))
+            if settled == kinds:
+                break
+            kinds = settled
+        recorder.splice(whole)
+        inner = Undefined("is assigned only inside a run-time loop; give it a value before that")
+        self.names = before | dict.fromkeys(assigned, inner) | variables
+
+
+def _appended_to(node: ast.AST) -> str:
+    match node:
+        case ast.Expr(ast.Call(ast.Attribute(ast.Name(name), "append"), [_], [])):
+            return name
+    return ""
+
+
+def _assigned(node: ast.stmt) -> list[str]:
+    names = []
+    for inner in ast.walk(node):
+        match inner:
+            case ast.Name(name, ast.Store()) | ast.Subscript(ast.Name(name), _, ast.Store()):
+                names.append(name)
+            case _ if name := _appended_to(inner):
+                names.append(name)
+    return list(dict.fromkeys(names))

@@ -1,0 +1,129 @@
+"""Blocks, loops, assertions and printing; and what Python's built-in functions mean in a kernel."""
+
+import builtins
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import partial, reduce
+from typing import Any
+
+from tilery.compute.definition import Compute
+from tilery.dtypes import BOOL, FLOAT64, INT64
+from tilery.errors import KernelAssertionError, KernelError, KernelTypeError
+from tilery.ir import build
+from tilery.ir.expressions import FALSE, TRUE, Expr
+from tilery.tile.machine import machine
+from tilery.tile.program import Print
+from tilery.tile.values import LocalTensor, PlainValue, Value, as_constant, as_index, describe, elementwise
+
+
+def block_idx() -> PlainValue:
+    """The number of the running block, from 0."""
+    return PlainValue(machine().block_idx, is_weak=True)
+
+
+def block_num() -> PlainValue:
+    """How many blocks were launched."""
+    return PlainValue(machine().block_num, is_weak=True)
+
+
+def ceildiv(a: Any, b: Any) -> Any:
+    """a / b, rounded up. It works outside kernels too."""
+    return -(-a // b)
+
+
+@dataclass(frozen=True, eq=False)
+class Range:
+    """A loop at run time. Its counter is a run-time value even if the bounds are constant."""
+
+    start: Any
+    stop: Any
+    step: Any
+    unroll_factor: int
+
+    def __iter__(self) -> Iterator[PlainValue]:
+        """In the interpreter."""
+        numbers = builtins.range(self.start, self.stop, self.step)
+        return (PlainValue(build.index(number), is_weak=True) for number in numbers)
+
+    def unrolled(self) -> builtins.range:
+        return static_range(self.start, self.stop, self.step)
+
+
+def range(
+    start: Any,
+    stop: Any = None,
+    step: Any = 1,
+    *,
+    unroll_factor: int = 1,
+    parallel: bool = False,
+    gm_barrier: bool = False,
+) -> Range:
+    """As Python's. `unroll_factor` applies to loops around straight-line code; the other two hints have no effect."""
+    bounds = (0, start, step) if stop is None else (start, stop, step)
+    *_, stride = (as_index(bound, "range: each argument") for bound in bounds)
+    machine().check(build.op("ne", stride, 0), "range: the step must not be 0")
+    if (factor := as_constant(unroll_factor, "range: unroll_factor")) < 1:
+        raise KernelError(f"range: unroll_factor must be at least 1, got {factor}")
+    return Range(bounds[0], bounds[1], step, factor)
+
+
+def static_range(start: int, stop: int | None = None, step: int = 1) -> builtins.range:
+    """Unrolled at compile time, so the counter is a constant that may go into shapes and slices."""
+    bounds = (0, start, step) if stop is None else (start, stop, step)
+    return builtins.range(*(as_constant(bound, "static_range: each argument") for bound in bounds))
+
+
+def truth(value: Any) -> Expr:
+    if isinstance(value, PlainValue):
+        return build.cast(value.expression, BOOL)
+    return TRUE if value else FALSE
+
+
+def static_assert(condition: Any, message: str = "") -> None:
+    if isinstance(condition, Value):
+        raise KernelError(f"static_assert: needs a constant, got {describe(condition)}; use device_assert")
+    if not condition:
+        raise KernelAssertionError("static_assert failed" + f": {message}" * bool(message))
+
+
+def device_assert(condition: Any, message: str = "") -> None:
+    """Stops the launch unless the scalar, or every element of the tile, is true."""
+    if not isinstance(message, str):
+        raise KernelTypeError(f"device_assert: the message must be a string, got {describe(message)}")
+    if isinstance(condition, LocalTensor):
+        with machine().fusing():
+            condition = condition.to(BOOL).min()
+    machine().require(truth(condition), (True, "device_assert failed", f": {message}" * bool(message)), [])
+
+
+def device_print(*values: Any) -> None:
+    """Prints one line for each block that gets here, in any order."""
+    machine().run(Print(tuple(map(_printed, values))))
+
+
+def _printed(value: Any) -> str | Compute:
+    if isinstance(value, PlainValue):
+        return Compute.of((), build.cast(value.expression, value.dtype))
+    return Compute.reading(value.buffer) if isinstance(value, LocalTensor) else str(value)
+
+
+def _extreme(builtin: Callable[..., Any], function: str, *arguments: Any, **options: Any) -> Any:
+    values = list(arguments[0]) if len(arguments) == 1 else arguments
+    if options or not any(isinstance(value, Value) for value in values):
+        return builtin(values, **options)
+    return reduce(partial(elementwise, function), values)
+
+
+def converted(kind: type, value: Any = 0) -> Any:
+    """int(), float() or bool() of a run-time scalar."""
+    if not isinstance(value, PlainValue):
+        return kind(value)
+    dtype = {int: INT64, float: FLOAT64, bool: BOOL}[kind]
+    return PlainValue(value.expression if value.dtype is dtype else build.cast(value.expression, dtype), is_weak=True)
+
+
+BUILTINS: dict[str, Callable[..., Any]] = {
+    "range": range,
+    "min": partial(_extreme, min, "minimum"),
+    "max": partial(_extreme, max, "maximum"),
+}

@@ -1,0 +1,72 @@
+"""Matrix products: L0A times L0B, plus BT, into L0C."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from tilery.compute.definition import Compute, axes_over
+from tilery.dtypes import FLOAT32, INT32, DType
+from tilery.errors import KernelError, KernelTypeError
+from tilery.ir import build
+from tilery.tile.locations import TensorLocation
+from tilery.tile.machine import machine
+from tilery.tile.program import Multiply, Update
+from tilery.tile.values import LocalTensor, as_dtype, as_shape, as_tile, describe, method
+
+
+@method()
+def matmul(a: LocalTensor, b: LocalTensor, bias: LocalTensor | None = None) -> LocalTensor:
+    """Floats give float32, or float64 from float64. Narrow integers give int32."""
+    shape, dtype = _product_type(a, b, "matmul")
+    if bias is not None:
+        if _in(bias, TensorLocation.BT, "matmul: the bias").shape not in ((shape[1],), (1, shape[1])):
+            raise KernelError(
+                f"matmul: the bias needs one element for each of {shape[1]} columns, got {describe(bias)}"
+            )
+        bias = bias.ravel()
+    result = _accumulator(shape, dtype)
+    machine().run(Multiply(result.buffer, a.buffer, b.buffer, None if bias is None else bias.buffer))
+    return result
+
+
+def zeros_acc(shape: Sequence[int], dtype: Any = FLOAT32) -> LocalTensor:
+    """An accumulator in L0C, for `matmul_acc`."""
+    result = _accumulator(as_shape(shape, "zeros_acc"), as_dtype(dtype, "zeros_acc"))
+    machine().run(Update(result.buffer, Compute.of(axes_over(result.shape), build.const(0, result.dtype))))
+    return result
+
+
+def matmul_acc(acc: LocalTensor, a: LocalTensor, b: LocalTensor) -> LocalTensor:
+    """Adds a @ b to `acc` in place, and returns it."""
+    shape, dtype = _product_type(a, b, "matmul_acc")
+    if not _in(acc, TensorLocation.L0C, "matmul_acc: the accumulator").is_variable:
+        raise KernelError("matmul_acc: the accumulator must come straight from zeros_acc or matmul")
+    if (acc.shape, acc.dtype) != (shape, dtype):
+        raise KernelError(f"matmul_acc: the product is {dtype}{list(shape)}, but the accumulator is {describe(acc)}")
+    machine().run(Multiply(acc.buffer, a.buffer, b.buffer, acc.buffer))
+    return acc
+
+
+def _accumulator(shape: Sequence[int], dtype: DType) -> LocalTensor:
+    return LocalTensor(machine().declare(shape, dtype, TensorLocation.L0C), TensorLocation.L0C, is_variable=True)
+
+
+def _in(value: Any, location: TensorLocation, what: str) -> LocalTensor:
+    tile = as_tile(value, what)
+    if tile.location is not location:
+        raise KernelError(f"{what} must be in {location.name}, got {describe(tile)}; give location= to copy_in or copy")
+    return tile
+
+
+def _product_type(a: Any, b: Any, what: str) -> tuple[tuple[int, int], DType]:
+    left, right = (
+        _in(a, TensorLocation.L0A, f"{what}: the left operand"),
+        _in(b, TensorLocation.L0B, f"{what}: the right operand"),
+    )
+    if (left.ndim, right.ndim) != (2, 2) or left.shape[1] != right.shape[0]:
+        raise KernelError(
+            f"{what}: the shapes must be [M, K] and [K, N], got {list(left.shape)} and {list(right.shape)}"
+        )
+    if left.dtype is not right.dtype:
+        raise KernelTypeError(f"{what}: the operands must have one dtype, got {left.dtype} and {right.dtype}")
+    is_narrow_integer = not left.dtype.is_float and left.dtype.size < 4
+    return (left.shape[0], right.shape[1]), INT32 if is_narrow_integer else left.dtype.arithmetic

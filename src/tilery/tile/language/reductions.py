@@ -1,0 +1,123 @@
+"""Reductions, and the normalisations that are made of them. Padding takes part."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any
+
+from tilery.compute.definition import Axis, Compute, Reducer, axis_names
+from tilery.dtypes import BOOL, INT32, INT64
+from tilery.errors import KernelTypeError
+from tilery.graph.operator import documented
+from tilery.ir import build
+from tilery.ir.expressions import Expr
+from tilery.tile.language.creation import cast
+from tilery.tile.language.elementwise import exp, rsqrt, where
+from tilery.tile.language.shapes import as_axes, reshape
+from tilery.tile.locations import TensorLocation
+from tilery.tile.machine import machine
+from tilery.tile.values import LocalTensor, PlainValue, describe, in_ub, method, new_tile
+
+
+def _reduced(reducer: Reducer, x: LocalTensor, dims: Sequence[int], keep_dims: bool) -> Any:
+    counts = x.dtype is BOOL and reducer in (Reducer.SUM, Reducer.PRODUCT)
+    dtype = INT32 if counts else x.dtype
+    axes = [
+        Axis(name, size, reduces=place in dims)
+        for place, (name, size) in enumerate(zip(axis_names(x.ndim), x.shape, strict=True))
+    ]
+    compute = Compute.of(
+        axes, build.cast(x.buffer[tuple(axes)], dtype.arithmetic), reducer, lambda total: build.cast(total, dtype)
+    )
+    if keep_dims:
+        compute = replace(compute, shape=tuple(1 if axis.reduces else axis.extent for axis in axes))
+    buffer = machine().define(compute, TensorLocation.UB, "value" if compute.shape else "view")
+    return LocalTensor(buffer, TensorLocation.UB) if compute.shape else PlainValue(machine().scalar(buffer[()]))
+
+
+def _dims(x: LocalTensor, dims: Sequence[Any], what: str) -> list[int]:
+    return as_axes(dims, in_ub(x, what).ndim, what) or list(range(x.ndim))
+
+
+def _reduction(name: str, reducer: Reducer, summary: str) -> Callable[..., Any]:
+    def reduce(x: LocalTensor, *dims: Any, keep_dims: bool = False) -> Any:
+        return _reduced(reducer, x, _dims(x, dims, f"reduce_{name}"), keep_dims)
+
+    return method(name)(documented(reduce, f"reduce_{name}", f"{summary} With no dims it is one scalar."))
+
+
+reduce_sum = _reduction("sum", Reducer.SUM, "The sum, in the tile's dtype; narrow floats add in float32.")
+reduce_prod = _reduction("prod", Reducer.PRODUCT, "The product.")
+reduce_max = _reduction("max", Reducer.MAX, "The largest element, or NaN.")
+reduce_min = _reduction("min", Reducer.MIN, "The smallest element, or NaN.")
+
+
+def _position_of(reducer: Reducer, x: LocalTensor, dims: list[int], keep_dims: bool) -> Any:
+    sizes = [x.shape[dim] for dim in sorted(dims)]
+    dtype = INT32 if math.prod(sizes) <= INT32.highest else INT64
+
+    def position(axes: tuple[Expr, ...]) -> Expr:
+        return build.cast(build.ravel([axes[dim] for dim in sorted(dims)], sizes), dtype)
+
+    with machine().fusing():
+        is_extreme = (x == _reduced(reducer, x, dims, keep_dims=True)) | (x != x)
+        candidates = where(is_extreme, new_tile(x.shape, position), dtype.highest)
+    return _reduced(Reducer.MIN, candidates, dims, keep_dims)
+
+
+@method()
+def argmax(x: LocalTensor, *dims: Any, keep_dims: bool = False) -> Any:
+    """The int32 position of the first largest element or NaN; over several dims, in row-major order."""
+    return _position_of(Reducer.MAX, x, _dims(x, dims, "argmax"), keep_dims)
+
+
+@method()
+def argmin(x: LocalTensor, *dims: Any, keep_dims: bool = False) -> Any:
+    """As `argmax`, for the smallest."""
+    return _position_of(Reducer.MIN, x, _dims(x, dims, "argmin"), keep_dims)
+
+
+def _widened(x: Any, what: str) -> Any:
+    if not in_ub(x, what).dtype.is_float:
+        raise KernelTypeError(f"{what}: needs floats, got {describe(x)}; cast it first")
+    return cast(x, x.dtype.arithmetic)
+
+
+def _row_means(x: LocalTensor) -> Any:
+    return reduce_sum(x, -1, keep_dims=True) / x.shape[-1]
+
+
+def _result(x: LocalTensor, like: LocalTensor) -> LocalTensor:
+    return new_tile(x.shape, lambda axes: build.cast(x.buffer[axes], like.dtype))
+
+
+@method()
+def softmax(x: LocalTensor) -> LocalTensor:
+    """Along the last axis. Pad with -inf to leave elements out."""
+    with machine().fusing():
+        wide = _widened(x, "softmax")
+        weights = exp(wide - reduce_max(wide, -1, keep_dims=True))
+        result = weights * (1 / reduce_sum(weights, -1, keep_dims=True))
+    return _result(result, x)
+
+
+@method()
+def rms_norm(x: LocalTensor, gamma: Any, epsilon: Any = 1e-6) -> LocalTensor:
+    """x / sqrt(mean(x²) + epsilon) * gamma, along the last axis."""
+    with machine().fusing():
+        wide = _widened(x, "rms_norm")
+        result = wide * rsqrt(_row_means(wide * wide) + epsilon) * gamma
+    return _result(result, x)
+
+
+@method()
+def layer_norm(x: LocalTensor, gamma: Any, beta: Any, epsilon: Any = 1e-5) -> tuple[LocalTensor, Any, Any]:
+    """Along the last axis: the result, each row's mean, and 1 / its standard deviation."""
+    with machine().fusing():
+        wide = _widened(x, "layer_norm")
+        mean = _row_means(wide)
+        centred = wide - mean
+        rstd = rsqrt(_row_means(centred * centred) + epsilon)
+        result = centred * rstd * gamma + beta
+    mean, rstd = (reshape(each, x.shape[:-1]) if x.ndim > 1 else each[0] for each in (mean, rstd))
+    return _result(result, x), mean, rstd

@@ -1,0 +1,266 @@
+"""`@jit`, and launching."""
+
+from __future__ import annotations
+
+import math
+import os
+import re
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import replace
+from enum import Enum
+from functools import partial, update_wrapper
+from typing import Any, overload
+
+import numpy as np
+
+from tilery import config
+from tilery.dtypes import DType
+from tilery.errors import ArgumentError, KernelError
+from tilery.ir import build
+from tilery.ir.expressions import Buffer
+from tilery.runtime import kernels
+from tilery.runtime.devices import Device, as_device, get_current_device
+from tilery.runtime.instructions import Launch
+from tilery.runtime.sequencer import bring_to_device
+from tilery.runtime.tracing import TraceConfig
+from tilery.tile.arguments import Arguments
+from tilery.tile.capacity import check_capacity
+from tilery.tile.function import TileFunction
+from tilery.tile.interpreter import Interpreter
+from tilery.tile.source import UnsupportedError
+from tilery.tile.specialisation import MAX_BLOCKS, Specialisation
+from tilery.tile.values import GlobalAddress, PlainValue
+
+MAX_SPECIALISATIONS = 256
+_HARDWARE_HINTS = ("vf_fusion", "parallel", "gm_barrier", "reuse_alloc", "static_alloc", "insert_sync")
+
+Diversion = Callable[["Kernel", int, Arguments], None]
+_diversion: ContextVar[Diversion | None] = ContextVar("diversion", default=None)
+
+
+@contextmanager
+def diverting_launches(diversion: Diversion) -> Iterator[None]:
+    """For a graph's operator, whose launches are compiled into the graph or interpreted."""
+    token = _diversion.set(diversion)
+    try:
+        yield
+    finally:
+        _diversion.reset(token)
+
+
+class Kernel(TileFunction):
+    """Made by `jit`. `kernel[blocks](arguments)` launches it, and other kernels may call it."""
+
+    def __init__(self, python: Callable[..., Any], interpret: bool, always_compile: bool) -> None:
+        super().__init__(python)
+        update_wrapper(self, python, updated=())
+        self._interprets, self._always_compiles = interpret, always_compile
+        self._specialisations: dict[Hashable, Specialisation] = {}
+        self._warm: dict[Hashable, Specialisation] = {}
+        """By what can be seen of plain arguments at a glance; the dispatcher checks the rest."""
+
+    def __getitem__(self, blocks: Any) -> Launcher:
+        if type(blocks) is not int or not 0 < blocks <= MAX_BLOCKS:
+            given = blocks[0] if isinstance(blocks, tuple) and len(blocks) == 1 else blocks
+            blocks = config.whole_number(given, f"{self.python.__name__}: the number of blocks", 1, MAX_BLOCKS)
+        return Launcher(self._launch, blocks)
+
+    def _glance(self, given: Sequence[Any]) -> tuple[Any, ...]:
+        seen = [each.dtype if type(each) is np.ndarray else type(each) for each in given]
+        for place in self.constants:
+            seen.append(given[place])
+        return tuple(seen)
+
+    def _launch(self, blocks: int, /, *given: Any, **keywords: Any) -> None:
+        if keywords or len(given) != self._positional or len(given) != len(self.parameters):
+            given = self.bind(given, self._without_hints(keywords))
+        try:
+            warm = self._warm.get(self._glance(given))
+            is_plain = get_current_device() is None and _diversion.get() is None and not config.interprets()
+            if (
+                warm
+                and is_plain
+                and warm.captures.hold()
+                and warm.executable.attempt(warm.pick((*given, blocks)), 1) >= 0
+            ):
+                return
+        except (TypeError, OverflowError):  # a constant that is a list, or an integer that is too long
+            pass
+        arguments = Arguments(self, given)
+        if diversion := _diversion.get():
+            diversion(self, blocks, arguments)
+        elif self._interprets or config.interprets():
+            self._run_interpreted(blocks, arguments)
+        else:
+            self._run_compiled(blocks, arguments, given)
+
+    def _without_hints(self, keywords: dict[str, Any]) -> dict[str, Any]:
+        return {
+            name: value for name, value in keywords.items() if name in self.parameters or name not in _HARDWARE_HINTS
+        }
+
+    def _specialised(self, arguments: Arguments, *, may_overlap: bool = False) -> Specialisation:
+        key = arguments.key, may_overlap, config.default_cpu()
+        found = self._specialisations.get(key)
+        if found is None or not found.captures.hold():
+            found = Specialisation(self, arguments, may_overlap=may_overlap, uses_cache=not self._always_compiles)
+            if len(self._specialisations) >= MAX_SPECIALISATIONS:
+                self._specialisations, self._warm = {}, {}
+            if not self._always_compiles:
+                self._specialisations[key] = found
+        return found
+
+    def _checked(self, arguments: Arguments) -> Specialisation:
+        found = self._specialised(arguments)
+        if device := _device_for(arguments):
+            check_capacity(found.name, found.needs, device)
+        arguments.check_writable(found.written)
+        return found
+
+    def _run_compiled(self, blocks: int, arguments: Arguments, given: Sequence[Any]) -> None:
+        found = self._checked(arguments)
+        if not self._always_compiles and self._is_plain(arguments, given):
+            self._warm[self._glance(given)] = found
+        if not found.may_overlap and arguments.overlap(found.written):
+            found = self._specialised(arguments, may_overlap=True)
+        values, executable = {**arguments.numbers, **arguments.arrays}, found.executable
+        with _on_device(arguments, found.written):
+            executable.run((blocks, *(values[place] for place in found.order)))
+
+    def _is_plain(self, arguments: Arguments, given: Sequence[Any]) -> bool:
+        """Whether a glance tells these arguments from all that need other code."""
+        for place, value in enumerate(given):
+            if place in self.constants:
+                is_told = isinstance(value, int | str | DType | Enum | TileFunction | None) or (
+                    type(value) is float and value != 0 and not math.isnan(value)
+                )
+            else:
+                is_told = value is None or type(value) in (np.ndarray, int, float, bool)
+            if not is_told:
+                return False
+        return True
+
+    def _run_interpreted(self, blocks: int, arguments: Arguments) -> None:
+        """With the compiler's checks first, unless the kernel holds Python that only the interpreter can run."""
+        try:
+            written = self._checked(arguments).written
+        except UnsupportedError:
+            written = list(arguments.tensors)
+        with _on_device(arguments, written):
+            self.interpret_blocks(blocks, arguments)
+
+    def interpret_blocks(self, blocks: int, arguments: Arguments) -> None:
+        values = arguments.constants | {
+            place: PlainValue(build.const(number, arguments.dtype(place)), is_weak=True)
+            for place, number in arguments.numbers.items()
+        }
+        memory = {}
+        for place, array in arguments.arrays.items():
+            buffer = Buffer(self.parameters[place], arguments.dtype(place), (array.size,))
+            memory[buffer], values[place] = (
+                array.reshape(-1),
+                GlobalAddress(buffer, build.index(0), build.index(array.size)),
+            )
+        interpreter = Interpreter(memory)
+        with interpreter.in_use():
+            for block in range(blocks):
+                interpreter.block_idx, interpreter.block_num = build.index(block), build.index(blocks)
+                if self.interpret([values[place] for place in sorted(values)]) is not None:
+                    raise KernelError("a launched kernel cannot return a value; write it with copy_out")
+
+    def _for(self, given: Sequence[Any], keywords: dict[str, Any]) -> tuple[Specialisation, Arguments]:
+        arguments = Arguments(self, self.bind(given, self._without_hints(keywords)))
+        found = self._specialised(arguments)
+        return self._specialised(arguments, may_overlap=True) if arguments.overlap(found.written) else found, arguments
+
+    def explain(self, /, *given: Any, **keywords: Any) -> str:
+        """For these arguments: the peak in each memory, what got storage and why, and the generated loops."""
+        found, arguments = self._for(given, keywords)
+        return found.explain(_device_for(arguments))
+
+    def assembly(self, /, *given: Any, **keywords: Any) -> str:
+        return self._for(given, keywords)[0].assembly()
+
+    def export_npu(
+        self,
+        folder: str | os.PathLike[str],
+        /,
+        *given: Any,
+        grid: int = 1,
+        trace_config: TraceConfig | None = None,
+        device: Device | str | None = None,
+        **keywords: Any,
+    ) -> kernels.NPUKernel:
+        """Writes this launch. The exported kernel takes tensors of these arrays' dtypes and sizes."""
+        chosen, arguments = kernels.export_device(device, trace_config), self._for(given, keywords)[1]
+        found = self._specialised(arguments, may_overlap=True)
+        check_capacity(found.name, found.needs, chosen)
+        image, arrays = found.image(chosen, is_traced=trace_config is not None), list(arguments.arrays)
+        places = [place for place in found.order if place in arrays]
+        shapes = {self.parameters[place]: arguments.arrays[place].shape for place in places}
+        inputs, outputs = (
+            [
+                replace(each, shape=shapes[each.name], form="array") if each.form != "scalar" else each
+                for each in parameters
+            ]
+            for parameters in (image.inputs, image.outputs)
+        )
+        bits = [
+            np.array(number, np.float64 if isinstance(number, float) else np.int64).view(np.uint64)
+            for number in arguments.numbers.values()
+        ]
+        launch = Launch(tuple(map(arrays.index, places)), self[grid].args[0], tuple(map(int, bits)))
+        image = replace(image, name=re.sub(r"\W", "_", image.name), inputs=inputs, outputs=outputs)
+        return kernels.export(folder, image, [launch], trace_config)
+
+
+class Launcher(partial[None]):
+    """A kernel with its number of blocks."""
+
+    def export_npu(self, folder: str | os.PathLike[str], /, *given: Any, **options: Any) -> kernels.NPUKernel:
+        return self._kernel.export_npu(folder, *given, grid=self.args[0], **options)
+
+    def explain(self, /, *given: Any, **keywords: Any) -> str:
+        return self._kernel.explain(*given, **keywords)
+
+    @property
+    def _kernel(self) -> Kernel:
+        kernel: Kernel = self.func.__self__  # type: ignore[attr-defined]
+        return kernel
+
+
+def _device_for(arguments: Arguments) -> Device | None:
+    return as_device("npu") if arguments.tensors else get_current_device()
+
+
+@contextmanager
+def _on_device(arguments: Arguments, written: Sequence[int]) -> Iterator[None]:
+    regions = [tensor.region for tensor in arguments.tensors.values()]
+    changed = [number for number, place in enumerate(arguments.tensors) if place in written]
+    bring_to_device(regions, changed)
+    try:
+        yield
+    finally:
+        for region in map(regions.__getitem__, changed):
+            region.storage.device_wrote(region.start, region.stop)
+
+
+@overload
+def jit(
+    function: Callable[..., Any], /, *, interpret: bool = ..., always_compile: bool = ..., **hints: Any
+) -> Kernel: ...
+@overload
+def jit(
+    *, interpret: bool = ..., always_compile: bool = ..., **hints: Any
+) -> Callable[[Callable[..., Any]], Kernel]: ...
+def jit(function: Any = None, /, *, interpret: bool = False, always_compile: bool = False, **hints: Any) -> Any:
+    """Makes a function a kernel. `interpret` runs it on NumPy; PyAsc2's hints for the hardware have no effect."""
+    if unknown := [name for name in hints if name not in _HARDWARE_HINTS]:
+        raise ArgumentError(
+            f"jit: unknown option {unknown[0]!r}; they are interpret, always_compile, {', '.join(_HARDWARE_HINTS)}"
+        )
+    if function is None:
+        return partial(Kernel, interpret=interpret, always_compile=always_compile)
+    return Kernel(function.python if isinstance(function, Kernel) else function, interpret, always_compile)
