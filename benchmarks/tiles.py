@@ -20,7 +20,7 @@ from tilery.runtime.timing import race
 from tilery.tile import ceildiv
 
 TILE = 8192
-SIZES = (30_000, 1_000_003, 1 << 24)
+SIZES = (30_000, 200_003, 1 << 20, 16_000_057)
 ROWS = ((256, 128), (64, 1000), (1000, 768), (4096, 1024), (2045, 4096))
 
 _FIRST_COMPILE = """

@@ -15,6 +15,8 @@ VERSION = "0.1.0"
 MAX_THREADS = 256
 
 _chosen_threads: int | None = None
+_RAW_ENVIRONMENT = getattr(os.environ, "_data", None)
+"""A miss in `os.environ` itself would be a fifth of a kernel's launch."""
 
 
 def cache_folder() -> Path:
@@ -31,6 +33,8 @@ def checks_writes() -> bool:
 
 
 def interprets() -> bool:
+    if _RAW_ENVIRONMENT is not None and b"TILERY_INTERPRET" not in _RAW_ENVIRONMENT:
+        return False
     return os.environ.get("TILERY_INTERPRET", "") not in ("", "0")
 
 

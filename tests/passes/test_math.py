@@ -7,12 +7,12 @@ import ml_dtypes
 import numpy as np
 import pytest
 import scipy.special
-from support.harness import RUNNABLE_CPUS, check, graph_of
+from support.harness import RUNNABLE_CPUS, check, float_samples, graph_of, ulp_errors
 
 import tilery.op as O
 from tilery.backends.llvm import Backend
 
-BOUNDS = {"exp": 1.5, "log": 1.5, "erf": 2.5, "tanh": 3}
+BOUNDS = {"exp": 1.5, "log": 1.5, "erf": 3, "tanh": 3}
 NARROW = [np.float16, ml_dtypes.bfloat16]
 
 
@@ -20,41 +20,22 @@ def compiled(function, x, cpu):
     return Backend(graph_of(function, x)).get_compiler(cpu=cpu).compile()(x)
 
 
-def samples(dtype):
-    random, info = np.random.default_rng(0), np.finfo(dtype)
-    bits = random.integers(0, 256, 60_000 * info.bits // 8, np.uint8).view(dtype)
-    special = [0, -0.0, 1, -1, np.inf, -np.inf, np.nan, info.max, info.tiny, info.smallest_subnormal]
-    edges = np.log([info.max, info.tiny, info.smallest_subnormal])[:, None] + np.linspace(-2, 2, 2001)
-    parts = [
-        bits[~np.isnan(bits)],
-        special,
-        edges.ravel(),
-        *(random.uniform(-end, end, 60_000) for end in (2, 7, 100)),
-    ]
-    return np.concatenate([np.asarray(part, dtype) for part in parts])
-
-
 @pytest.mark.parametrize("cpu", RUNNABLE_CPUS)
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
 @pytest.mark.parametrize("name", BOUNDS)
 def test_the_stated_error_bound_holds(name, dtype, cpu):
-    x = samples(dtype)
+    x = float_samples(dtype)
     actual = compiled(getattr(O, name), x, cpu)
     with np.errstate(all="ignore"):
         exact = scipy.special.erf(x.astype(np.float64)) if name == "erf" else getattr(np, name)(x.astype(np.longdouble))
-        rounded = exact.astype(dtype)
-        finite = np.isfinite(rounded)
-        errors = np.abs(actual - exact)[finite] / np.spacing(np.abs(rounded[finite]))
-    reference_error = 2 * (exact.dtype.itemsize == x.dtype.itemsize)
-    assert errors.max() <= BOUNDS[name] + reference_error, x[finite][errors.argmax()]
-    np.testing.assert_array_equal(actual[~finite], rounded[~finite])
-    assert (np.signbit(actual) == np.signbit(rounded))[finite].all()
+        errors = ulp_errors(actual, exact)
+    assert errors.max() <= BOUNDS[name], x[errors.argmax()]
 
 
 @pytest.mark.parametrize("cpu", RUNNABLE_CPUS)
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
 def test_gelu_is_accurate_on_the_scale_of_its_argument(dtype, cpu):
-    x = samples(dtype)
+    x = float_samples(dtype)
     x = x[np.abs(x) < np.finfo(dtype).max]
     with np.errstate(all="ignore"):
         exact = x * scipy.special.ndtr(x.astype(np.float64))
@@ -70,7 +51,9 @@ def test_every_narrow_float_widens_exactly_and_every_tie_rounds_to_even(narrow, 
         wide = every.astype(np.float32)
         np.testing.assert_array_equal(compiled(lambda x: O.cast(x, "float32"), every, cpu), wide)
         ties = wide[:-1] / 2 + wide[1:] / 2
-        x = np.concatenate([wide, ties, np.nextafter(ties, np.inf), np.nextafter(ties, -np.inf), samples(np.float32)])
+        x = np.concatenate(
+            [wide, ties, np.nextafter(ties, np.inf), np.nextafter(ties, -np.inf), float_samples(np.float32)]
+        )
         actual, expected = compiled(lambda x: O.cast(x, narrow), x, cpu), x.astype(narrow)
         assert np.isnan(actual.astype(np.float32))[np.isnan(x)].all()
     np.testing.assert_array_equal(actual.view(np.uint16)[~np.isnan(x)], expected.view(np.uint16)[~np.isnan(x)])

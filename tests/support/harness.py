@@ -43,6 +43,30 @@ def normal(shape, dtype="float32", seed=0):
     return np.asarray(np.random.default_rng([seed, *shape]).standard_normal(shape)).astype(dtype)
 
 
+def float_samples(dtype):
+    random, info = np.random.default_rng(0), np.finfo(dtype)
+    bits = random.integers(0, 256, 60_000 * info.bits // 8, np.uint8).view(dtype)
+    special = [0, -0.0, 1, -1, np.inf, -np.inf, np.nan, info.max, info.tiny, info.smallest_subnormal]
+    edges = np.log([info.max, info.tiny, info.smallest_subnormal])[:, None] + np.linspace(-2, 2, 2001)
+    parts = [
+        bits[~np.isnan(bits)],
+        special,
+        edges.ravel(),
+        *(random.uniform(-end, end, 60_000) for end in (2, 7, 100)),
+    ]
+    return np.concatenate([np.asarray(part, dtype) for part in parts])
+
+
+def ulp_errors(actual, exact):
+    """In units in the last place, less those of a reference that is no more precise. Specials and signs must match."""
+    rounded = exact.astype(actual.dtype)
+    finite = np.isfinite(rounded)
+    np.testing.assert_array_equal(actual[~finite], rounded[~finite])
+    assert (np.signbit(actual) == np.signbit(rounded))[finite].all()
+    errors = np.where(finite, np.abs(actual - exact) / np.spacing(np.abs(rounded)), 0)
+    return errors - 2 * (exact.itemsize == actual.itemsize)
+
+
 class Fenced:
     """An array that ends at an inaccessible page and has guard bytes before it."""
 

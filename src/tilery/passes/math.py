@@ -4,7 +4,7 @@ Before:  exp(x)
 After:   polynomial(x - n*ln 2) * 2**n,  with n the integer nearest to x / ln 2
 
 Errors, in units in the last place for float32 and float64 alike: exp, exp2, log and pow 1.5; log2, sin and cos 2.5;
-erf 2.5; tanh 3; tan, sinh and cosh 5. gelu is within 3 units in the last place of its argument.
+erf and tanh 3; tan, sinh and cosh 5. gelu is within 3 units in the last place of its argument.
 """
 
 import math
@@ -40,12 +40,6 @@ class _Precision:
     log_terms: int
     saturation: float
     """Beyond it tanh rounds to 1."""
-    erf_near: Sequence[float]
-    """erf(x) / x as a Chebyshev fit in x², for x below 1."""
-    erf_end: float
-    """Beyond it erf rounds to 1."""
-    erf_far: Sequence[float]
-    """log(erfc(x)) as a Chebyshev fit in x - 1, from 1 to erf_end."""
     quarter_turn: Sequence[float]
     """π/2 in parts. All but the last are short, so that their products with a count of turns are exact."""
 
@@ -54,37 +48,34 @@ class _Precision:
 _PRECISIONS = {
     FLOAT32: _Precision(
         INT32, 127, 0.693359375, -2.1219444005469057e-4, exp_terms=7, log_terms=4, saturation=10.0,
-        erf_near=(
-            1.1283791658483509, -0.37612626666720334, 0.11283594715160218, -0.026854212010626412,
-            0.005189087423433974, -0.000801686428716587, 7.875875062685488e-05,
-        ),
-        erf_end=4.0,
-        erf_far=(
-            -1.8496058399157782, -2.638953472846454, -0.843204155080985, -0.041311334666674825,
-            0.009732538008525199, -0.0018094488437878013, 0.00022403048981273858, -1.3272361811238555e-05,
-        ),
         quarter_turn=(1.5703125, 0.0004837512969970703, 7.549533620476723e-08, 2.563344151594519e-12),
     ),
     FLOAT64: _Precision(
         INT64, 1023, 0.6931471803691238, 1.9082149292705877e-10, exp_terms=13, log_terms=10, saturation=20.0,
-        erf_near=(
-            1.1283791670955126, -0.37612638903183543, 0.11283791670945006, -0.02686617064323777,
-            0.0052239776071164225, -0.0008548325975389692, 0.00012055294904839707, -1.492473690741966e-05,
-            1.6447424703317362e-06, -1.6208483801871705e-07, 1.3720064546777686e-08, -7.795898827002142e-10,
-        ),
-        erf_end=6.0,
-        erf_far=(
-            -1.8496055099332485, -2.6389675142347313, -0.8431072563607669, -0.0415610980121353,
-            0.010033825160920953, -0.0019779016975242304, 0.0002373204631306626, 2.6279862858634217e-05,
-            -2.7156334221864213e-05, 9.595006509513527e-06, -2.033159780146731e-06, 1.1028561509522453e-07,
-            1.2585035591399704e-07, -7.014356561785236e-08, 2.3570812642171107e-08, -5.9695484096523654e-09,
-            1.1993313226526883e-09, -1.9306769041530837e-10, 2.470337254501987e-11, -2.459764005017919e-12,
-            1.837898289962346e-13, -9.691465054328285e-15, 3.213950386575977e-16, -5.038175090820216e-18,
-        ),
         quarter_turn=(1.5707963267341256, 6.077100506303966e-11, 2.0222662487959506e-21),
     ),
 }
 
+_ERF_NEAR = (
+    1.1283791670955126, -0.37612638903183543, 0.11283791670945006, -0.02686617064323777,
+    0.0052239776071164225, -0.0008548325975389692, 0.00012055294904839707, -1.492473690741966e-05,
+    1.6447424703317362e-06, -1.6208483801871705e-07, 1.3720064546777686e-08, -7.795898827002142e-10,
+)
+"""For float64: erf(x) / x as a Chebyshev fit in x², for x below 1."""
+_ERF_FAR = (
+    -1.8496055099332485, -2.6389675142347313, -0.8431072563607669, -0.0415610980121353,
+    0.010033825160920953, -0.0019779016975242304, 0.0002373204631306626, 2.6279862858634217e-05,
+    -2.7156334221864213e-05, 9.595006509513527e-06, -2.033159780146731e-06, 1.1028561509522453e-07,
+    1.2585035591399704e-07, -7.014356561785236e-08, 2.3570812642171107e-08, -5.9695484096523654e-09,
+    1.1993313226526883e-09, -1.9306769041530837e-10, 2.470337254501987e-11, -2.459764005017919e-12,
+    1.837898289962346e-13, -9.691465054328285e-15, 3.213950386575977e-16, -5.038175090820216e-18,
+)
+"""For float64: log(erfc(x)) as a Chebyshev fit in x - 1, from 1 to 6."""
+_ERFC_RATE = (-1.62790704, -0.918447435, -0.14827919, 0.0276402682, 0.000217376088,
+              -0.00239391183, 0.000909301045, -0.00016950423, 1.34296033e-05)
+"""For float32: log2(erfc(x)) / x as a minimax fit from 0 to 4, weighted by its effect on erf."""
+_EXP2_EXCESS = (0.693147182, 0.240226507, 0.0555036701, 0.00961806625, 0.00133875641, 0.000154613837)
+"""(2**f - 1) / f as a minimax fit from -0.5 to 0.5."""
 _LOG2_NORMAL_TAIL = (-1.0, -1.1511145, -0.459106762, -0.052849567,
                      0.00761539242, -0.000573609361, -6.22575164e-06, 2.93385153e-06)
 """log2 of the standard normal distribution's mass beyond t, as a minimax fit in t from 0 to 6."""
@@ -176,10 +167,17 @@ def _pow(x: Expr, y: Expr) -> Expr:
 
 
 def _erf(x: Expr) -> Expr:
-    precision = _PRECISIONS[x.dtype]
-    magnitude = _at_most(op("abs", x), precision.erf_end)
-    near = magnitude * _polynomial(magnitude * magnitude, precision.erf_near)
-    n, excess = _reduce_exp(_polynomial(magnitude - 1, precision.erf_far))
+    """1 - erfc(|x|). For float32 that is one exponential less 1, which is exact enough near 0 too."""
+    if x.dtype is FLOAT32:
+        magnitude, shifter = _at_most(op("abs", x), 4.0), const(1.5 * 2.0**23, FLOAT32)
+        rate = _polynomial(magnitude, _ERFC_RATE)
+        shifted = op("fma", magnitude, rate, shifter)
+        fraction = op("fma", magnitude, rate, shifter - shifted)
+        scale = _power_of_two(bitcast(shifted, INT32), FLOAT32)  # the shifter's own bits are shifted out
+        return _with_sign_of(op("abs", op("fma", scale, fraction * _polynomial(fraction, _EXP2_EXCESS), scale - 1)), x)
+    magnitude = _at_most(op("abs", x), 6.0)
+    near = magnitude * _polynomial(magnitude * magnitude, _ERF_NEAR)
+    n, excess = _reduce_exp(_polynomial(magnitude - 1, _ERF_FAR))
     far = op("fma", -1 - excess, _power_of_two(n, x.dtype), 1.0)
     return _with_sign_of(select(magnitude >= 1, far, near), x)
 

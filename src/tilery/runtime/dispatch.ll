@@ -14,6 +14,8 @@
 declare ptr @PyErr_Occurred()
 declare double @PyFloat_AsDouble(ptr)
 declare i64 @PyLong_AsLongLong(ptr)
+declare ptr @PyLong_AsVoidPtr(ptr)
+declare ptr @PyLong_FromLongLong(i64)
 declare ptr @PyObject_CallFunction(ptr, ptr, ...)
 declare void @PyEval_RestoreThread(ptr)
 declare ptr @PyEval_SaveThread()
@@ -245,4 +247,19 @@ raise:
 return:
   %result = select i1 %succeeded, i64 %elapsed, i64 -2
   ret i64 %result
+}
+
+; The same for one run, as a built-in function whose `self` is the signature's address. ctypes takes twice as long.
+define ptr @tilery_attempt(ptr %self, ptr %arrays) nounwind {
+entry:
+  %signature = call ptr @PyLong_AsVoidPtr(ptr %self)
+  %elapsed = call i64 @tilery_dispatch(ptr %signature, ptr %arrays, i64 1)
+  %error = call ptr @PyErr_Occurred()
+  %passed = icmp eq ptr %error, null
+  br i1 %passed, label %return, label %raise
+return:
+  %result = call ptr @PyLong_FromLongLong(i64 %elapsed)
+  ret ptr %result
+raise:
+  ret ptr null
 }

@@ -13,7 +13,7 @@ from tilery.codegen.cache import Artifact
 from tilery.dtypes import Array
 from tilery.errors import AllocationError, ArgumentError
 from tilery.events import Failure, error_of
-from tilery.runtime.native import Library, support
+from tilery.runtime.native import Library, notice_torch, support
 from tilery.runtime.parameters import Parameter
 
 _DECLINED, _NO_MEMORY = -1, -2
@@ -46,8 +46,8 @@ class Executable:
         self._dispatch = code.support.dispatch
         self._kept: list[Any] = [*bound]
         self._signature = self._describe(code.library[symbol], bound, may_overlap)
-        self.attempt: Callable[[tuple[Any, ...], int], int] = partial(self._dispatch, self._signature)
-        """Runs so many times, if the arguments can be used as they are; else gives a negative number."""
+        self.attempt = code.support.attempt_for(self._signature)
+        """Runs on a tuple of arguments that can be used as they are; else gives a negative number."""
         self._allocators: list[Callable[[], Array]] = [
             output.empty if output.nbytes >= WORTH_ALIGNING else partial(np.empty, output.shape, output.dtype.numpy)
             for output in outputs
@@ -80,13 +80,13 @@ class Executable:
             outputs = (self._allocators[0](),)
         else:
             outputs = tuple([allocate() for allocate in self._allocators])
-        if len(inputs) != len(self.inputs) or self._dispatch(self._signature, inputs + outputs, 1) < 0:
+        if len(inputs) != len(self.inputs) or self.attempt(inputs + outputs) < 0:
             self.time(inputs, outputs, 1)
         return outputs[0] if len(outputs) == 1 else outputs
 
     def run(self, arrays: tuple[Any, ...]) -> int:
         """Runs once on the inputs followed by the outputs, and returns the nanoseconds spent in native code."""
-        elapsed: int = self._dispatch(self._signature, arrays, 1)
+        elapsed = self.attempt(arrays)
         if elapsed == _DECLINED:
             return round(1e9 * self.time(arrays[: len(self.inputs)], arrays[len(self.inputs) :], 1))
         if elapsed == _NO_MEMORY:
@@ -99,7 +99,7 @@ class Executable:
 
     def time(self, inputs: Sequence[Any], outputs: Sequence[Any], repeats: int) -> float:
         """Runs `repeats` times on arguments of any form, and returns the seconds spent in native code."""
-        self._code.support.notice_torch()
+        notice_torch()
         arrays, wanted = (
             self._views(inputs, self.inputs, "input"),
             self._views(outputs, self.outputs, "output"),

@@ -5,8 +5,9 @@ import os
 import sys
 import threading
 import weakref
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
+from typing import Any
 
 import llvmlite.binding as llvm
 
@@ -18,6 +19,10 @@ from tilery.runtime.printing import PRINTER
 from tilery.target import host
 
 _FORKED_WITHOUT_EXEC = 0x40  # Linux's PF_FORKNOEXEC
+_METH_O, _NAME = 8, ctypes.create_string_buffer(b"attempt")
+_new_builtin = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.py_object, ctypes.c_void_p)(
+    ("PyCFunction_NewEx", ctypes.pythonapi)
+)
 
 
 class Library:
@@ -52,11 +57,12 @@ class Support:
 
     def __init__(self) -> None:
         code = support_code(host(), Path(__file__).with_name("dispatch.ll").read_text())
-        names = ("dispatch", "parallel", "reset", "threads", "openmp", "printer", *SERVICES)
+        names = ("dispatch", "attempt", "parallel", "reset", "threads", "openmp", "printer", *SERVICES)
         self._library = Library(code, [f"tilery_{name}" for name in names])
         ctypes.pythonapi.Py_IncRef(ctypes.py_object(self._library))  # workers run this code until the end
         dispatch = ctypes.PYFUNCTYPE(ctypes.c_int64, ctypes.c_void_p, ctypes.py_object, ctypes.c_int64)
         self.dispatch = dispatch(self._library["tilery_dispatch"])
+        self._method = (ctypes.c_uint64 * 4)(ctypes.addressof(_NAME), self._library["tilery_attempt"], _METH_O, 0)
         self.imports = {f"tilery_{name}": self._library[f"tilery_{name}"] for name in ("parallel", *SERVICES)}
         self.threads = ctypes.c_int64.from_address(self._library["tilery_threads"])
         self._openmp = ctypes.c_void_p.from_address(self._library["tilery_openmp"])
@@ -66,8 +72,13 @@ class Support:
         self._reset = ctypes.CFUNCTYPE(None)(self._library["tilery_reset"])
         self._reset()
         self._may_use_openmp = not _is_forked()
-        self._saw_torch = False
+        self.saw_torch = False
         os.register_at_fork(after_in_child=self._after_fork)
+
+    def attempt_for(self, signature: int) -> Callable[[tuple[Any, ...]], int]:
+        """`dispatch` of one run with that signature."""
+        attempt: Callable[[tuple[Any, ...]], int] = _new_builtin(self._method, signature, None)
+        return attempt
 
     def refresh(self) -> None:
         """Follows the settings, and moves onto OpenMP's threads once the process has them.
@@ -77,12 +88,6 @@ class Support:
         self.threads.value = config.thread_count()
         if self._may_use_openmp and self._openmp.value is None:
             self._openmp.value = _loaded_openmp()
-
-    def notice_torch(self) -> None:
-        """Covers a program that imports torch only after it has compiled."""
-        if not self._saw_torch and "torch" in sys.modules:
-            self._saw_torch = True
-            self.refresh()
 
     def _after_fork(self) -> None:
         self._reset()
@@ -100,6 +105,13 @@ def support() -> Support:
             _support = Support()
     _support.refresh()
     return _support
+
+
+def notice_torch() -> None:
+    """Covers a program that imports torch only after it has compiled."""
+    if _support is not None and not _support.saw_torch and "torch" in sys.modules:
+        _support.saw_torch = True
+        _support.refresh()
 
 
 def set_num_threads(count: int) -> None:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import os
 import re
+import sys
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -16,6 +17,7 @@ from typing import Any, overload
 import numpy as np
 
 from tilery import config
+from tilery.arrays import Ndarray
 from tilery.dtypes import DType
 from tilery.errors import ArgumentError, KernelError
 from tilery.ir import build
@@ -23,6 +25,7 @@ from tilery.ir.expressions import Buffer
 from tilery.runtime import kernels
 from tilery.runtime.devices import Device, as_device, get_current_device
 from tilery.runtime.instructions import Launch
+from tilery.runtime.native import notice_torch
 from tilery.runtime.sequencer import bring_to_device
 from tilery.runtime.tracing import TraceConfig
 from tilery.tile.arguments import Arguments
@@ -56,6 +59,7 @@ class Kernel(TileFunction):
     def __init__(self, python: Callable[..., Any], interpret: bool, always_compile: bool) -> None:
         super().__init__(python)
         update_wrapper(self, python, updated=())
+        self._plain_count = len(self.parameters) if self._positional == len(self.parameters) else -1
         self._interprets, self._always_compiles = interpret, always_compile
         self._specialisations: dict[Hashable, Specialisation] = {}
         self._warm: dict[Hashable, Specialisation] = {}
@@ -74,20 +78,10 @@ class Kernel(TileFunction):
         return tuple(seen)
 
     def _launch(self, blocks: int, /, *given: Any, **keywords: Any) -> None:
-        if keywords or len(given) != self._positional or len(given) != len(self.parameters):
+        if keywords or len(given) != self._plain_count:
             given = self.bind(given, self._without_hints(keywords))
-        try:
-            warm = self._warm.get(self._glance(given))
-            is_plain = get_current_device() is None and _diversion.get() is None and not config.interprets()
-            if (
-                warm
-                and is_plain
-                and warm.captures.hold()
-                and warm.executable.attempt(warm.pick((*given, blocks)), 1) >= 0
-            ):
-                return
-        except (TypeError, OverflowError):  # a constant that is a list, or an integer that is too long
-            pass
+        if self._ran_warm(blocks, given) or self._ran_warm(blocks, given := self._as_numpy(given)):
+            return
         arguments = Arguments(self, given)
         if diversion := _diversion.get():
             diversion(self, blocks, arguments)
@@ -95,6 +89,30 @@ class Kernel(TileFunction):
             self._run_interpreted(blocks, arguments)
         else:
             self._run_compiled(blocks, arguments, given)
+
+    def _ran_warm(self, blocks: int, given: tuple[Any, ...]) -> bool:
+        try:
+            warm = self._warm.get(self._glance(given))
+            if warm is None or get_current_device() is not None or config.interprets() or not warm.captures.hold():
+                return False
+            return _diversion.get() is None and warm.executable.attempt(warm.pick((*given, blocks))) >= 0
+        except (TypeError, OverflowError):  # a constant that is a list, or an integer that is too long
+            return False
+
+    @staticmethod
+    def _as_numpy(given: tuple[Any, ...]) -> tuple[Any, ...]:
+        """Views of the arguments that are simply NumPy arrays or Python numbers by another name."""
+        kinds = (Ndarray, getattr(sys.modules.get("torch"), "Tensor", Ndarray))
+        notice_torch()
+        try:
+            return tuple(
+                [
+                    each.numpy() if type(each) in kinds else each.item() if isinstance(each, np.generic) else each
+                    for each in given
+                ]
+            )
+        except (TypeError, RuntimeError):
+            return given
 
     def _without_hints(self, keywords: dict[str, Any]) -> dict[str, Any]:
         return {

@@ -143,5 +143,9 @@ def _generate(compute: Compute, output: Buffer, loops: Sequence[Loop], lanes: in
     def place(at: Cursor) -> tuple[Buffer, tuple[Expr, ...]]:
         return output, tuple(map(at.at, compute.output_indices))
 
-    lowering = Lowering(compute, compute.reduction_axes, place, place, lambda value: value, Budget(), lanes)
+    def partials(at: Cursor) -> tuple[Buffer, tuple[Expr, ...]]:
+        """Never touched, since each reduction finishes in registers; only its dtype counts."""
+        return replace(output, dtype=compute.value.dtype), place(at)[1]
+
+    lowering = Lowering(compute, compute.reduction_axes, place, partials, lambda value: value, Budget(), lanes)
     return lowering.nest(Nest(tuple(loops)), Cursor({axis: Span.whole(size(axis)) for axis in compute.axes}))

@@ -78,7 +78,7 @@ class Specialisation:
             place: PlainValue(build.cast(each, arguments.dtype(place)), is_weak=True)
             for place, each in self._numbers.items()
         }
-        record = Buffer("record", INT64, (len(RECORD_HEADER) + 1 + len(self._numbers) + len(self._arrays),))
+        record = Buffer("record", INT64, (len(RECORD_HEADER) + 2 + len(self._numbers) + len(self._arrays),))
         recorder = Recorder(TileProgram(record, []))
         record_launch(kernel, self._grid, [values[place] for place in sorted(values)], recorder, self.captures)
         self.program = recorder.finish()
@@ -93,7 +93,9 @@ class Specialisation:
         lowered, record = lower(self.program, self.target, is_traced=traced_on is not None), self.program.record
         sizes = tuple(
             Assign(self._counts[place], build.cast(record[slot] // self._arrays[place].dtype.size, INDEX))
-            for slot, place in enumerate(self.order, len(RECORD_HEADER) + 1)
+            for slot, place in enumerate(
+                self.order, len(RECORD_HEADER) + 1 + bool(traced_on)
+            )  # after the log and the grid
             if place in self._arrays
         )
         parameters = [self._numbers[place] if place in self._numbers else self._arrays[place] for place in self.order]
