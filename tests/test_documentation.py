@@ -1,5 +1,6 @@
 """Every Python snippet in the docs runs, and prints what the docs say; so does the pretrained example."""
 
+import linecache
 import re
 import runpy
 import shutil
@@ -18,12 +19,14 @@ PAGES = [page for page in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))) 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_a_pages_snippets_run_in_order(page, tmp_path, monkeypatch, capsys):
-    text, scope = page.read_text(), {}
+    text, scope = page.read_text(), {"__name__": "__main__"}
     if ".export(" in text and not shutil.which("cc"):
         skip_outside_ci("export needs a C toolchain, and cc is not on PATH")
     monkeypatch.chdir(tmp_path)
     for code, shown in re.findall(r"```python\n(.*?)```\n(?:\n```text\n(.*?)```)?", text, re.DOTALL):
-        exec(compile(code, page.name, "exec"), scope)
+        cell = f"<{page.name} {len(code)}>"  # as in a notebook, kernels find their source here
+        monkeypatch.setitem(linecache.cache, cell, (len(code), None, code.splitlines(keepends=True), cell))
+        exec(compile(code, cell, "exec"), scope)
         printed = capsys.readouterr().out
         if shown:  # the lanes are those of the machine that the page was written on
             assert re.sub(r"\d+ lanes", "", printed) == re.sub(r"\d+ lanes", "", shown)
@@ -32,7 +35,14 @@ def test_a_pages_snippets_run_in_order(page, tmp_path, monkeypatch, capsys):
 def test_the_manual_names_everything_public():
     reference = "".join(page.read_text() for page in ROOT.glob("docs/*.md"))
     primitives = [name for name in dir(tilery.Scheduler) if not name.startswith("_")]
-    names = [*tilery.__all__, *tilery.op.__all__, *tilery.arrays.__all__, *tilery.runtime.__all__, *primitives]
+    names = [
+        *tilery.__all__,
+        *tilery.op.__all__,
+        *tilery.arrays.__all__,
+        *tilery.tile.__all__,
+        *tilery.runtime.__all__,
+        *primitives,
+    ]
     assert [name for name in names if not re.search(rf"\b{name}\b", reference)] == []
 
 

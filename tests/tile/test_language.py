@@ -21,7 +21,8 @@ def evaluated(run, expression, expected, tolerance=0, **given):
         for name, value in given.items()
         if isinstance(value, np.ndarray)
     )
-    checks = f"asc2.static_assert(result.dtype.name == '{expected.dtype.name}' and {f'result.shape == {expected.shape}' if expected.ndim else True})"
+    same_shape = f"result.shape == {expected.shape}" if expected.ndim else True
+    checks = f"asc2.static_assert(result.dtype.name == '{expected.dtype.name}' and {same_shape})"
     body = f"{loads}result = {expression}\n{checks}\nasc2.copy_out(result, out, {[0] * expected.ndim})"
     assert_matches(run(body, out=np.ones_like(expected), **given), expected, tolerance)
 
@@ -149,10 +150,12 @@ def test_a_large_transposition(run):
 def test_matmul_through_every_memory(run, dtype, result, m, n, k):
     a, b, bias = integers((m, 2 * k - 1), dtype), integers((2 * k - 1, n), dtype, 1), integers((n,), result)
     body = f"""
-    left, right = asc2.copy_in(a, [0, 0], [{m}, {2 * k}], L1), asc2.copy_in(b, [0, 0], [{2 * k}, {n}], L1)
+    left = asc2.copy_in(a, [0, 0], [{m}, {2 * k}], L1)
+    right = asc2.copy_in(b, [0, 0], [{2 * k}, {n}], L1)
     acc = asc2.zeros_acc([{m}, {n}], asc2.{result})
     for at in range(0, {2 * k}, {k}):
-        acc = asc2.matmul_acc(acc, asc2.copy(left, [0, at], [{m}, {k}], L0A), asc2.copy(right, [at, 0], [{k}, {n}], L0B))
+        part = asc2.copy(left, [0, at], [{m}, {k}], L0A)
+        acc = asc2.matmul_acc(acc, part, asc2.copy(right, [at, 0], [{k}, {n}], L0B))
     before = asc2.relu(acc)
     a0, b0 = asc2.copy(left, location=L0A), asc2.copy(right, location=L0B)
     asc2.matmul_acc(acc, a0, b0)
@@ -257,7 +260,12 @@ def test_a_while_loop_on_constants_may_halve_a_shape(run):
 
 
 def test_a_long_chain_compiles(run):
-    body = "t = asc2.copy_in(out, [0], [40])\nfor _ in asc2.static_range(300):\n    t = t + t[::-1] + 1\nasc2.copy_out(t, out, [0])"
+    body = """
+    t = asc2.copy_in(out, [0], [40])
+    for _ in asc2.static_range(300):
+        t = t + t[::-1] + 1
+    asc2.copy_out(t, out, [0])
+    """
     expected = np.arange(40)
     for _ in range(300):
         expected = expected + expected[::-1] + 1
@@ -265,7 +273,8 @@ def test_a_long_chain_compiles(run):
 
 
 def test_printing_and_prefetching(run, capsys):
-    body = "asc2.prefetch(x, [at * 10**12, -5], [2, 64])\nasc2.device_print('at {0}%s', at, asc2.copy_in(x, [0, 0], [1, 8]))"
+    body = "asc2.prefetch(x, [at * 10**12, -5], [2, 64])\nasc2.device_print('at {0}%s', at, "
+    body += "asc2.copy_in(x, [0, 0], [1, 8]))"
     run(body, 2, x=np.arange(8, dtype="i4")[None], at=3)
     assert capsys.readouterr().out == "at {0}%s 3 [[0 1 2 3 4 5 6 7]]\n" * 2
 

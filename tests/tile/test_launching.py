@@ -55,7 +55,8 @@ def test_a_warm_launch_tells_types_and_constants_apart():
     def kernel(out, number, constant: asc2.ConstExpr):
         out = asc2.global_tensor(out, [2])
         asc2.copy_out(number + 1 - number, out, [0])
-        asc2.copy_out(math.copysign(len(str(constant)), sum(constant) if isinstance(constant, list) else constant), out, [1])
+        sign = sum(constant) if isinstance(constant, list) else constant
+        asc2.copy_out(math.copysign(len(str(constant)), sign), out, [1])
     """)
     for _ in range(2):
         for number, constant, expected in [
@@ -142,12 +143,8 @@ def test_only_what_needs_storage_gets_it():
         x = asc2.global_tensor(x, [100])
         asc2.copy_out(asc2.softmax(asc2.copy_in(x, [0], [4096]) * 2), x, [0])
     """).explain(out)
-    assert (
-        text.count(
-            "float32[4096] from line 3 of kernel: asc2.copy_out(asc2.softmax(asc2.copy_in(x, [0], [4096]) * 2), x, [0]): "
-        )
-        == 1
-    )
+    stored = [line.split()[0] for line in text.partition("storage:")[2].splitlines() if ": it" in line]
+    assert Counter(stored) == {"float32[4096]": 1, "float32[1]": 2}
 
 
 @pytest.mark.usefixtures("mode")
@@ -172,7 +169,8 @@ def test_live_tiles_must_fit_the_chip():
         ("t = asc2.zeros([8])\nfor _ in range(n):\n  t = t + 1\nt.sum()", "UB: 64 "),
         ("asc2.softmax(asc2.zeros([8]))", "UB: 64 "),
         (
-            "a = asc2.zeros_acc([4, 4])\nfor _ in range(n):\n  a = asc2.matmul_acc(a, asc2.zeros([4, 1], location=L0A), asc2.zeros([1, 4], location=L0B))",
+            "a = asc2.zeros_acc([4, 4])\nfor _ in range(n):\n"
+            "  a = asc2.matmul_acc(a, asc2.zeros([4, 1], location=L0A), asc2.zeros([1, 4], location=L0B))",
             "L0C: 64 ",
         ),
     ],
