@@ -228,8 +228,9 @@ def kernel(x, out, n):
     asc2.copy_out(max(float(n), 2.5, int(n / 2)), out, [8])
 
 def plain_clipped(value, low=0, high=1):
-    if value < low:
-        return low
+    if low is not None:
+        if value < low:
+            return low
     if value > high:
         return high
     return value
@@ -246,6 +247,24 @@ def test_control_flow_means_what_it_means_in_python(n, interpret):
     kernel_from(CONTROL + "clipped = plain_clipped", language=plain)(x, expected, n)
     kernel_from(CONTROL + "clipped = asc2.jit(plain_clipped)", interpret=interpret)[1](x, out, n)
     assert out.tolist() == expected.tolist()
+
+
+@pytest.mark.parametrize(
+    ("body", "expected"),
+    [
+        ("v = byte if n < 0 else n", 300),
+        ("v = 1000\nfor _ in range(n):\n    v = byte if byte < v else v", 240),
+        ("v = min(byte, n)", 240),
+        ("v = byte * (n * 10**9)", 240 * 300 * 10**9),
+        ("v = asc2.ceildiv(byte, 7)", 35),
+        ("v = 0\nfor i in range(5):\n    v += 10**i + ((i > 1) + (i > 2))", 11116),
+        ("v = 1\nwhile v < 5:\n    v *= 2\nv = asc2.zeros([v]).size", 8),
+        ("p = x.address\nfor _ in range(n // 150):\n    p += 1\nv = asc2.copy_in(asc2.global_tensor(p, [1]), [0])", 9),
+    ],
+)
+def test_scalars_keep_their_values(run, body, expected):
+    body = f"byte = asc2.copy_in(x, [0])\n{body}\nasc2.copy_out(v, out, [])"
+    assert run(body, x=np.array([240, 1, 9], "u1"), n=300, out=np.zeros((), "i8")) == expected
 
 
 def test_a_while_loop_on_constants_may_halve_a_shape(run):

@@ -179,6 +179,12 @@ def test_what_counts_as_live(body, peak):
     assert peak in kernel_from("def kernel(n):\n " + body.replace("\n", "\n ")).explain(1)
 
 
+def test_debugging_keeps_the_check_of_capacity():
+    source = "def kernel(x):\n import pdb\n print(f'{asc2.block_idx()}')\n pdb.set_trace()\n asc2.zeros([10**6])"
+    with pytest.raises(RuntimeError, match="need 4000000 bytes"):
+        kernel_from(source, interpret=True)[1](R.zeros(1))
+
+
 def test_only_written_tensors_are_pulled_again():
     x, out = R.tensor(X), R.zeros(100)
     for _ in range(2):

@@ -54,6 +54,8 @@ IN_BOTH_MODES = [
     (f"{TILE}[:n]", RuntimeError, "slice's bound must be known"),
     (f"if {TILE} > 0:  # !\n    pass", TypeError, "no truth value"),
     (f"t = {TILE}\nt[0] = 1  # !", TypeError, "cannot be changed in place"),
+    ("asc2.minimum(asc2.zeros([3], asc2.int8), n * 100)", RuntimeError, "number 300 does not fit int8"),
+    ("a = asc2.zeros_acc([1, 1])\nb = a if n else asc2.zeros_acc([1, 1])\na.T  # !", RuntimeError, "another name"),
     ("asc2.exp()", TypeError, "missing 1 required"),
     ("n // (n - 3)", RuntimeError, "division by zero"),
     ("range(0, 9, n - 3)", RuntimeError, "step must not be 0"),

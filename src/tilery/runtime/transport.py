@@ -28,6 +28,13 @@ class EmulatedTransport(Transport):
         else:
             self.memory = np.empty(nbytes, UINT8.numpy)
 
+    @classmethod
+    def holding(cls, memory: Array) -> "EmulatedTransport":
+        """Takes over bytes that a kernel has filled."""
+        transport = cls(0, zeroed=False)
+        transport.memory = memory
+        return transport
+
     def push(self, host: Array, offset: int) -> None:
         self.memory[offset : offset + len(host)] = host
 

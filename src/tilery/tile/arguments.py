@@ -46,7 +46,7 @@ class Arguments:
     """Each by the position of its parameter."""
 
     def __init__(self, function: TileFunction, given: Sequence[Any]) -> None:
-        self._function, self._given = function, given
+        self._function, self._given, self.names = function, given, function.parameters
         self.constants: dict[int, Any] = {}
         self.numbers: dict[int, Number] = {}
         self.placeholders: dict[int, Placeholder] = {}

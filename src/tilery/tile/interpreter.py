@@ -9,13 +9,17 @@ import numpy as np
 from tilery.compute.definition import Compute
 from tilery.compute.evaluate import evaluate
 from tilery.dtypes import Array
+from tilery.errors import KernelError
 from tilery.events import Failure, error_of
 from tilery.ir import build, semantics
 from tilery.ir.expressions import TRUE, Buffer, Const, Expr, static
 from tilery.ir.statements import Block
 from tilery.runtime.printing import print_line
+from tilery.tile.arguments import Arguments
+from tilery.tile.function import TileFunction
 from tilery.tile.machine import Machine
 from tilery.tile.program import Declare, Define, Multiply, Print, Update, Write
+from tilery.tile.values import GlobalAddress, PlainValue
 
 
 class Interpreter(Machine):
@@ -62,3 +66,23 @@ class Interpreter(Machine):
         if write.atomic is not None:
             values = semantics.apply(write.atomic, write.buffer.dtype, [memory[offsets], values])
         memory[offsets] = np.asarray(values)
+
+
+def interpret_blocks(kernel: TileFunction, blocks: int, arguments: Arguments) -> None:
+    values = arguments.constants | {
+        place: PlainValue(build.const(number, arguments.dtype(place)), is_weak=True)
+        for place, number in arguments.numbers.items()
+    }
+    memory = {}
+    for place, array in arguments.arrays.items():
+        buffer = Buffer(kernel.parameters[place], arguments.dtype(place), (array.size,))
+        memory[buffer], values[place] = (
+            array.reshape(-1),
+            GlobalAddress(buffer, build.index(0), build.index(array.size)),
+        )
+    interpreter = Interpreter(memory)
+    with interpreter.in_use():
+        for block in range(blocks):
+            interpreter.block_idx, interpreter.block_num = build.index(block), build.index(blocks)
+            if kernel.interpret([values[place] for place in sorted(values)]) is not None:
+                raise KernelError("a launched kernel cannot return a value; write it with copy_out")

@@ -4,12 +4,10 @@ from __future__ import annotations
 
 import math
 import os
-import re
 import sys
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from contextvars import ContextVar
-from dataclasses import replace
 from enum import Enum
 from functools import partial, update_wrapper
 from typing import Any, overload
@@ -19,22 +17,19 @@ import numpy as np
 from tilery import config
 from tilery.arrays import Ndarray
 from tilery.dtypes import DType
-from tilery.errors import ArgumentError, KernelError
-from tilery.ir import build
-from tilery.ir.expressions import Buffer
+from tilery.errors import ArgumentError
 from tilery.runtime import kernels
 from tilery.runtime.devices import Device, as_device, get_current_device
-from tilery.runtime.instructions import Launch
 from tilery.runtime.native import notice_torch
 from tilery.runtime.sequencer import bring_to_device
 from tilery.runtime.tracing import TraceConfig
 from tilery.tile.arguments import Arguments
 from tilery.tile.capacity import check_capacity
+from tilery.tile.export import export_launch
 from tilery.tile.function import TileFunction
-from tilery.tile.interpreter import Interpreter
+from tilery.tile.interpreter import interpret_blocks
 from tilery.tile.source import UnsupportedError
 from tilery.tile.specialisation import MAX_BLOCKS, Specialisation
-from tilery.tile.values import GlobalAddress, PlainValue
 
 MAX_SPECIALISATIONS = 256
 _HARDWARE_HINTS = ("vf_fusion", "parallel", "gm_barrier", "reuse_alloc", "static_alloc", "insert_sync")
@@ -119,19 +114,23 @@ class Kernel(TileFunction):
             name: value for name, value in keywords.items() if name in self.parameters or name not in _HARDWARE_HINTS
         }
 
-    def _specialised(self, arguments: Arguments, *, may_overlap: bool = False) -> Specialisation:
-        key = arguments.key, may_overlap, config.default_cpu()
+    def _specialised(
+        self, arguments: Arguments, *, may_overlap: bool = False, only_checks: bool = False
+    ) -> Specialisation:
+        key = arguments.key, may_overlap, only_checks, config.default_cpu()
         found = self._specialisations.get(key)
         if found is None or not found.captures.hold():
-            found = Specialisation(self, arguments, may_overlap=may_overlap, uses_cache=not self._always_compiles)
+            found = Specialisation(
+                self, arguments, may_overlap=may_overlap, uses_cache=not self._always_compiles, only_checks=only_checks
+            )
             if len(self._specialisations) >= MAX_SPECIALISATIONS:
                 self._specialisations, self._warm = {}, {}
             if not self._always_compiles:
                 self._specialisations[key] = found
         return found
 
-    def _checked(self, arguments: Arguments) -> Specialisation:
-        found = self._specialised(arguments)
+    def _checked(self, arguments: Arguments, *, only_checks: bool = False) -> Specialisation:
+        found = self._specialised(arguments, only_checks=only_checks)
         if device := _device_for(arguments):
             check_capacity(found.name, found.needs, device)
         arguments.check_writable(found.written)
@@ -162,31 +161,12 @@ class Kernel(TileFunction):
 
     def _run_interpreted(self, blocks: int, arguments: Arguments) -> None:
         """With the compiler's checks first, unless the kernel holds Python that only the interpreter can run."""
-        try:
-            written = self._checked(arguments).written
-        except UnsupportedError:
-            written = list(arguments.tensors)
+        written = list(arguments.tensors)
+        with suppress(UnsupportedError):
+            found = self._checked(arguments, only_checks=True)
+            written = found.written if found.is_whole else written
         with _on_device(arguments, written):
-            self.interpret_blocks(blocks, arguments)
-
-    def interpret_blocks(self, blocks: int, arguments: Arguments) -> None:
-        values = arguments.constants | {
-            place: PlainValue(build.const(number, arguments.dtype(place)), is_weak=True)
-            for place, number in arguments.numbers.items()
-        }
-        memory = {}
-        for place, array in arguments.arrays.items():
-            buffer = Buffer(self.parameters[place], arguments.dtype(place), (array.size,))
-            memory[buffer], values[place] = (
-                array.reshape(-1),
-                GlobalAddress(buffer, build.index(0), build.index(array.size)),
-            )
-        interpreter = Interpreter(memory)
-        with interpreter.in_use():
-            for block in range(blocks):
-                interpreter.block_idx, interpreter.block_num = build.index(block), build.index(blocks)
-                if self.interpret([values[place] for place in sorted(values)]) is not None:
-                    raise KernelError("a launched kernel cannot return a value; write it with copy_out")
+            interpret_blocks(self, blocks, arguments)
 
     def _for(self, given: Sequence[Any], keywords: dict[str, Any]) -> tuple[Specialisation, Arguments]:
         arguments = Arguments(self, self.bind(given, self._without_hints(keywords)))
@@ -202,43 +182,36 @@ class Kernel(TileFunction):
         return self._for(given, keywords)[0].assembly()
 
     def export_npu(
-        self,
-        folder: str | os.PathLike[str],
-        /,
-        *given: Any,
-        grid: int = 1,
-        trace_config: TraceConfig | None = None,
-        device: Device | str | None = None,
-        **keywords: Any,
+        self, folder: str | os.PathLike[str], /, *given: Any, grid: int = 1, **options: Any
     ) -> kernels.NPUKernel:
-        """Writes this launch. The exported kernel takes tensors of these arrays' dtypes and sizes."""
-        chosen, arguments = kernels.export_device(device, trace_config), self._for(given, keywords)[1]
-        found = self._specialised(arguments, may_overlap=True)
-        check_capacity(found.name, found.needs, chosen)
-        image, arrays = found.image(chosen, is_traced=trace_config is not None), list(arguments.arrays)
-        places = [place for place in found.order if place in arrays]
-        shapes = {self.parameters[place]: arguments.arrays[place].shape for place in places}
-        inputs, outputs = (
-            [
-                replace(each, shape=shapes[each.name], form="array") if each.form != "scalar" else each
-                for each in parameters
-            ]
-            for parameters in (image.inputs, image.outputs)
-        )
-        bits = [
-            np.array(number, np.float64 if isinstance(number, float) else np.int64).view(np.uint64)
-            for number in arguments.numbers.values()
-        ]
-        launch = Launch(tuple(map(arrays.index, places)), self[grid].args[0], tuple(map(int, bits)))
-        image = replace(image, name=re.sub(r"\W", "_", image.name), inputs=inputs, outputs=outputs)
-        return kernels.export(folder, image, [launch], trace_config)
+        """The same as `kernel[grid].export_npu`."""
+        return self[grid].export_npu(folder, *given, **options)
+
+    def specialised_for_export(
+        self, given: Sequence[Any], keywords: dict[str, Any]
+    ) -> tuple[Specialisation, Arguments]:
+        """Its callers' tensors are unknown, so they may overlap."""
+        arguments = self._for(given, keywords)[1]
+        return self._specialised(arguments, may_overlap=True), arguments
 
 
 class Launcher(partial[None]):
     """A kernel with its number of blocks."""
 
-    def export_npu(self, folder: str | os.PathLike[str], /, *given: Any, **options: Any) -> kernels.NPUKernel:
-        return self._kernel.export_npu(folder, *given, grid=self.args[0], **options)
+    def export_npu(
+        self,
+        folder: str | os.PathLike[str],
+        /,
+        *given: Any,
+        trace_config: TraceConfig | None = None,
+        device: Device | str | None = None,
+        **keywords: Any,
+    ) -> kernels.NPUKernel:
+        """Writes this launch. The exported kernel takes tensors of these arrays' dtypes and sizes."""
+        chosen = kernels.export_device(device, trace_config)
+        return export_launch(
+            folder, *self._kernel.specialised_for_export(given, keywords), self.args[0], chosen, trace_config
+        )
 
     def explain(self, /, *given: Any, **keywords: Any) -> str:
         return self._kernel.explain(*given, **keywords)

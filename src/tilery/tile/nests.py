@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 
 from tilery.compute import access
 from tilery.compute.definition import Axis, Compute
+from tilery.dtypes import FLOAT32
 from tilery.ir import build, visit
 from tilery.ir.expressions import TRUE, Buffer, Expr, ceil_div, static
 from tilery.ir.statements import Block, Store, branch, loop
@@ -27,7 +28,7 @@ def stores(axes: Sequence[Axis], counts: Sequence[Expr], store: Store, target: T
     moving = [axis for axis in axes if axis.extent != 1]
     exists = build.all_of(count > 0 for axis, count in limits.items() if axis not in moving)
     lanes, cost = access.vector_lanes(store.value, target), access.arithmetic_cost(store.value)
-    vectors = math.prod(map(size, moving[:-1])) * ceil_div(math.prod(map(size, moving[-1:])), lanes)
+    vectors = math.prod(map(size, moving[:-1])) * ceil_div(math.prod(map(size, moving[-1:])), _register_lanes(target))
     is_straight = not span and vectors <= _STRAIGHT_VECTORS and vectors * cost <= _STRAIGHT_COST
     known: dict[Expr, Expr] = {axis: build.index(0) for axis in axes if axis not in moving}
     if is_straight:
@@ -42,7 +43,7 @@ def stores(axes: Sequence[Axis], counts: Sequence[Expr], store: Store, target: T
     if not moving or not any(moving[-1] in index.reads for index in store.indices):
         body = branch(store.mask, (replace(store, mask=TRUE),))
     elif is_straight:
-        body = _vectors(last := moving.pop(), build.index(0), limits[last], store, lanes)
+        body = _vectors(last := moving.pop(), build.index(0), limits[last], store, _register_lanes(target))
     else:
         last = moving.pop()
         across = next(
@@ -54,6 +55,11 @@ def stores(axes: Sequence[Axis], counts: Sequence[Expr], store: Store, target: T
         width = lanes * (1 if span else access.interleaving(store.value))
         body = _in_chunks(last, limits[last], store, span or (lanes * 4 if cost < 32 else width), width)
     return branch(exists, _around(moving, limits, body, unrolled=is_straight))
+
+
+def _register_lanes(target: Target) -> int:
+    """The same for every dtype: a tile stays in registers only if all its accesses cut it alike."""
+    return target.lanes(FLOAT32)
 
 
 def _around(axes: Sequence[Axis], limits: dict[Axis, Expr], body: Block, *, unrolled: bool = False) -> Block:
@@ -98,6 +104,7 @@ def reduction(compute: Compute, output: Buffer, target: Target) -> Block:
         return _generate(compute, output, [], 1)
     *others, last = moving
     lanes, is_costly = access.vector_lanes(compute.value, target), access.arithmetic_cost(compute.value) > 32
+    lanes = _register_lanes(target) if size(last) <= 2 * _register_lanes(target) else lanes
     parallel, terms = ([_serial(axis) for axis in others if axis.reduces == kind] for kind in (False, True))
     if last.reduces:
         span = lanes * max(1, min(2 if is_costly else 4, size(last) // (2 * lanes)))

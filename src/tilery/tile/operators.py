@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from tilery.arrays.memory import bytes_of
 from tilery.compute.definition import Compute, axes_over
 from tilery.dtypes import as_dtype
 from tilery.errors import GraphError, KernelError, brief
@@ -21,6 +22,7 @@ from tilery.tile.arguments import Arguments, Placeholder
 from tilery.tile.capacity import check_capacity, misfit, peaks
 from tilery.tile.frontend.captures import Captures
 from tilery.tile.frontend.statements import record_launch
+from tilery.tile.interpreter import interpret_blocks
 from tilery.tile.launch import Kernel, diverting_launches
 from tilery.tile.lower import lower
 from tilery.tile.program import TileProgram
@@ -56,10 +58,11 @@ class TileOperator(OpaqueOperator):
     def forward(self, tensors: Sequence[Tensor]) -> list[Tensor]:
         values = [Tensor(tensor) for tensor in tensors]
         (type_,) = self.forward_types([value.type for value in values])
-        result = np.zeros(tuple(map(int, type_.shape or ())), as_dtype(type_.dtype).numpy)
+        result = np.empty(tuple(map(int, type_.shape or ())), as_dtype(type_.dtype).numpy)
+        bytes_of(result)[:] = 1 if result.dtype == bool else 0xFF  # NaN, since compiled code starts with garbage too
         inputs = [np.array(value.numpy(), order="C") for value in values]
         if result.size:
-            with diverting_launches(Kernel.interpret_blocks):
+            with diverting_launches(interpret_blocks):
                 self._choices[0](*inputs, result)
         return [Tensor(result)]
 

@@ -18,9 +18,11 @@ MAX_STEPS = 50_000
 
 
 class Recorder(Machine):
-    def __init__(self, program: TileProgram) -> None:
+    def __init__(self, program: TileProgram, *, only_checks: bool = False) -> None:
         super().__init__()
-        self.program = program
+        self.program, self.only_checks = program, only_checks
+        self.has_skipped = False
+        """Whether checking passed over a statement that only the interpreter can run."""
         self.exit = Var("block")
         """The label that ends the running block."""
         self._steps, self._count = program.steps, 0
@@ -37,7 +39,9 @@ class Recorder(Machine):
         self.run(Control(lambda: block))
 
     def peek(self, value: Buffer | Expr) -> Array:
-        raise UnsupportedError("this value is known only at run time, but is needed at compile time")
+        raise UnsupportedError(
+            "this value is known only at run time, but is needed at compile time; use the language's own function"
+        )
 
     def scalar(self, value: Expr, bounds: tuple[int, int] | None = None, *, is_edge: bool = False) -> Expr:
         low, high = value.low, value.high

@@ -42,10 +42,17 @@ class Specialisation:
     """Its code takes the grid, the numbers, the arrays that it only reads, those that it writes, and the record."""
 
     def __init__(
-        self, kernel: TileFunction, arguments: Arguments, *, may_overlap: bool, uses_cache: bool = True
+        self,
+        kernel: TileFunction,
+        arguments: Arguments,
+        *,
+        may_overlap: bool,
+        uses_cache: bool = True,
+        only_checks: bool = False,
     ) -> None:
         self.name, self.captures, self.target = kernel.python.__name__, Captures(), target_for()
         self.may_overlap, self._uses_cache, self._names = may_overlap, uses_cache, kernel.parameters
+        self._only_checks = only_checks
         self._grid = Var("blocks", low=1, high=MAX_BLOCKS)
         self._numbers = {
             place: Var(kernel.parameters[place], dtype if (dtype := arguments.dtype(place)) is not BOOL else INT64)
@@ -79,9 +86,9 @@ class Specialisation:
             for place, each in self._numbers.items()
         }
         record = Buffer("record", INT64, (len(RECORD_HEADER) + 2 + len(self._numbers) + len(self._arrays),))
-        recorder = Recorder(TileProgram(record, []))
+        recorder = Recorder(TileProgram(record, []), only_checks=self._only_checks)
         record_launch(kernel, self._grid, [values[place] for place in sorted(values)], recorder, self.captures)
-        self.program = recorder.finish()
+        self.program, self.is_whole = recorder.finish(), not recorder.has_skipped
         changed = {write.buffer for write in self.program.writes}
         self.written = [place for place, buffer in self._arrays.items() if buffer in changed]
 

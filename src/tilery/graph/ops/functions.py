@@ -16,6 +16,10 @@ from tilery.ir.semantics import TRANSCENDENTALS
 _SAFE_INDEX = 1 << 60
 
 
+class UndefinedError(GraphError):
+    """A function is given a dtype that it has no meaning for."""
+
+
 @dataclass(frozen=True, eq=False)
 class Weak:
     """A number that is known only at run time, and takes the dtype of what it meets as a Python number does."""
@@ -69,7 +73,7 @@ class ScalarFunction:
         if self.least_float and not dtype.is_float:
             dtype = promote(INT64 if dtype is INDEX else dtype, self.least_float)
         if dtype.kind not in self.kinds:
-            raise GraphError(f"is not defined for {dtype}; cast its operands first")
+            raise UndefinedError(f"is not defined for {dtype}; cast its operands first")
         result = self.body(*(converted(operand, dtype.arithmetic) for operand in operands))
         if result.dtype is INDEX and max(-result.low, result.high) > _SAFE_INDEX:  # an index must not wrap
             return self.body(*(converted(operand, INT64) for operand in operands))
@@ -117,6 +121,8 @@ def _power(base: Expr, exponent: Expr) -> Expr:
     if base.dtype.is_float:
         is_root = isinstance(exponent, Const) and exponent.value == 0.5
         return op("sqrt", base) if is_root else op("pow", base, exponent)
+    if base.dtype is INDEX:  # which must not wrap
+        base, exponent = cast(base, INT64), cast(exponent, INT64)
     result, square = build.const(1, base.dtype), base
     for bit in range(base.dtype.bits):
         result, square = build.select(op("ne", (exponent >> bit) & 1, 0), result * square, result), square * square

@@ -16,13 +16,14 @@ import numpy as np
 from tilery.dtypes import DType
 from tilery.errors import KernelError
 from tilery.ir.expressions import FALSE, TRUE, Expr
-from tilery.tile.frontend.captures import MISSING, Captures
+from tilery.tile.frontend.captures import MISSING, Captures, frozen
 from tilery.tile.frontend.merging import Undefined
 from tilery.tile.function import TileFunction
 from tilery.tile.language import control
+from tilery.tile.operands import describe
 from tilery.tile.recorder import Recorder
 from tilery.tile.source import UnsupportedError, quoting
-from tilery.tile.values import GlobalAddress, GlobalTensor, PlainValue, Value, describe
+from tilery.tile.values import GlobalAddress, GlobalTensor, PlainValue, Value
 
 OPERATORS: dict[type[ast.AST], Callable[..., Any]] = {
     **{ast.Add: operator.add, ast.Sub: operator.sub, ast.Mult: operator.mul, ast.Div: operator.truediv},
@@ -39,14 +40,12 @@ _PURE_BUILTINS = (
     abs,
     all,
     any,
-    divmod,
     enumerate,
     isinstance,
     len,
     list,
     pow,
     reversed,
-    round,
     slice,
     sorted,
     str,
@@ -109,7 +108,8 @@ class Expressions(ABC):
         if name in python.__code__.co_freevars and python.__closure__:
             cell = python.__closure__[python.__code__.co_freevars.index(name)]
             return self.captures.read((python, name), partial(_contents, cell))
-        value = self.captures.read((python, name), partial(python.__globals__.get, name, MISSING))
+        fetch = partial(python.__globals__.get, name, MISSING)
+        value = fetch() if _is_library(python) else self.captures.read((python, name), fetch)
         return vars(builtins).get(name, MISSING) if value is MISSING else value
 
     def visit_Attribute(self, node: ast.Attribute) -> Any:
@@ -124,7 +124,10 @@ class Expressions(ABC):
         return _plain(self.captures.read((id(owner), node.attr), partial(getattr, owner, node.attr, MISSING)))
 
     def visit_Subscript(self, node: ast.Subscript) -> Any:
-        return _plain(self.visit(node.value)[self.visit(node.slice)])
+        owner, index = self.visit(node.value), self.visit(node.slice)
+        if isinstance(owner, Value | tuple | list | dict | str | range | np.ndarray):
+            return _plain(operator.getitem(owner, index))
+        return _plain(self.captures.read((id(owner), frozen(index)), partial(operator.getitem, owner, index)))
 
     def visit_Slice(self, node: ast.Slice) -> slice:
         return slice(*(part and self.visit(part) for part in (node.lower, node.upper, node.step)))

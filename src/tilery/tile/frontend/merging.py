@@ -2,21 +2,23 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any, TypeAlias
 
 from tilery.compute.definition import Compute
-from tilery.dtypes import DType
+from tilery.dtypes import MAX_ELEMENTS, DType
 from tilery.graph.ops.functions import Weak, common_dtype
 from tilery.graph.scalars import as_number
 from tilery.ir import build
-from tilery.ir.expressions import Var
+from tilery.ir.expressions import Buffer, Number, Var
+from tilery.tile.arithmetic import as_element, new_tile
 from tilery.tile.frontend.captures import frozen
 from tilery.tile.locations import TensorLocation
+from tilery.tile.operands import describe
 from tilery.tile.program import Let, Update
 from tilery.tile.recorder import Recorder
-from tilery.tile.values import LocalTensor, PlainValue, as_element, describe, new_tile
+from tilery.tile.values import GlobalAddress, LocalTensor, PlainValue
 
 
 @dataclass(frozen=True)
@@ -30,6 +32,12 @@ class Undefined:
 class _Scalar:
     dtype: DType
     is_weak: bool
+    constant: Number | None = field(default=None, compare=False)
+
+
+@dataclass(frozen=True)
+class _Address:
+    buffer: Buffer
 
 
 @dataclass(frozen=True)
@@ -55,7 +63,7 @@ class _Fixed:
         return isinstance(other, _Fixed) and frozen(other.value) == frozen(self.value)
 
 
-Kind: TypeAlias = _Scalar | _Tile | _Several | _Fixed | Undefined
+Kind: TypeAlias = _Scalar | _Address | _Tile | _Several | _Fixed | Undefined
 
 
 def fixed(value: Any) -> Kind:
@@ -76,9 +84,11 @@ def _varying(kind: Kind) -> Kind:
     value = kind.value if isinstance(kind, _Fixed) else None
     if isinstance(value, LocalTensor):
         return _Tile(value.shape, value.dtype, value.location)
+    if isinstance(value, GlobalAddress):
+        return _Address(value.buffer)
     if isinstance(value, PlainValue):
         return _Scalar(value.dtype, value.is_weak)
-    return kind if (number := as_number(value)) is None else _Scalar(common_dtype([number]), is_weak=True)
+    return kind if (number := as_number(value)) is None else _Scalar(common_dtype([number]), True, number)
 
 
 def join(first: Kind, second: Kind) -> Kind | None:
@@ -94,11 +104,30 @@ def join(first: Kind, second: Kind) -> Kind | None:
         return _Several(first.container, tuple(members)) if len(members) == len(first.members) else None
     first, second = _varying(first), _varying(second)
     if isinstance(first, _Scalar) and isinstance(second, _Scalar):
-        zeros = [
-            Weak(build.const(0, each.dtype)) if each.is_weak else build.const(0, each.dtype) for each in (first, second)
-        ]
-        return _Scalar(common_dtype(zeros), first.is_weak and second.is_weak)
+        return _join_scalars(first, second)
     return first if first == second else None
+
+
+def _join_scalars(first: _Scalar, second: _Scalar) -> _Scalar:
+    """A constant takes the other's dtype if that holds it. Any other Python number keeps its 64 bits."""
+    zeros = [
+        Weak(build.const(0, each.dtype)) if each.is_weak else build.const(0, each.dtype) for each in (first, second)
+    ]
+    dtype, weak = common_dtype(zeros), [each for each in (first, second) if each.is_weak]
+    if len(weak) < 2 and all(
+        each.constant is not None and dtype.lowest <= each.constant <= dtype.highest for each in weak
+    ):
+        return _Scalar(dtype, is_weak=False)
+    return _Scalar(
+        common_dtype(list(map(Weak, (build.const(0, each.dtype) for each in (first, second))))), is_weak=True
+    )
+
+
+def disowned(names: Mapping[str, Any], moved: Iterable[Any]) -> dict[str, Undefined]:
+    """The other names of accumulators that were copied into variables, and so would miss an update in place."""
+    copied = [each for each in moved if isinstance(each, LocalTensor) and each.location is TensorLocation.L0C]
+    reason = Undefined("is an accumulator that run-time control flow gave to another name; use that one")
+    return {name: reason for name, value in names.items() if any(value is each for each in copied)}
 
 
 def mismatch(first: Any, when: str, second: Any, then: str) -> Undefined:
@@ -112,6 +141,10 @@ def declare(recorder: Recorder, kind: Kind) -> Any:
         case _Scalar(dtype, is_weak):
             recorder.run(Let(variable := Var("carried", dtype), build.const(0, dtype)))
             return PlainValue(variable, is_weak)
+        case _Address(buffer):
+            for part in (parts := [Var(name, low=0, high=MAX_ELEMENTS) for name in ("start", "count")]):
+                recorder.run(Let(part, build.index(0)))
+            return GlobalAddress(buffer, *parts)
         case _Tile(shape, dtype, location):
             return LocalTensor(recorder.declare(shape, dtype, location, "merge"), location, is_variable=True)
         case _Several(container, members):
@@ -124,7 +157,7 @@ def assign(recorder: Recorder, kinds: Sequence[Kind], variables: Sequence[Any], 
     moves = [(variable, value) for variable, value in _pairs(kinds, variables, values) if variable is not value]
     tiles = {variable.buffer: value for variable, value in moves if isinstance(variable, LocalTensor)}
     scalars = [
-        (variable.expression, as_element(value, variable.dtype, "a carried value"))
+        (variable.expression, as_element(value, variable.expression.dtype, "a carried value"))
         for variable, value in moves
         if isinstance(variable, PlainValue)
     ]
@@ -143,5 +176,8 @@ def _pairs(kinds: Sequence[Kind], variables: Sequence[Any], values: Sequence[Any
     for kind, variable, value in zip(kinds, variables, values, strict=True):
         if isinstance(kind, _Several):
             yield from _pairs(kind.members, variable, value)
+        elif isinstance(kind, _Address):
+            yield PlainValue(variable.start), PlainValue(value.start)
+            yield PlainValue(variable.count), PlainValue(value.count)
         elif isinstance(kind, _Scalar | _Tile):
             yield variable, value

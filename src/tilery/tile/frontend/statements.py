@@ -6,6 +6,7 @@ import ast
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import partial
+from importlib import import_module
 from typing import Any
 
 from tilery.dtypes import INDEX
@@ -13,16 +14,18 @@ from tilery.errors import KernelError, KernelTypeError, TileryError
 from tilery.ir import build, visit
 from tilery.ir.expressions import FALSE, TRUE, Expr, Var
 from tilery.ir.statements import Block, Break, For, Repeat, branch, loop
+from tilery.tile.arithmetic import elementwise
 from tilery.tile.frontend import merging
 from tilery.tile.frontend.captures import Captures
 from tilery.tile.frontend.expressions import OPERATORS, Expressions, members
 from tilery.tile.frontend.merging import Undefined
 from tilery.tile.function import TileFunction
 from tilery.tile.language import control
+from tilery.tile.operands import as_index, describe
 from tilery.tile.program import Control, Step
 from tilery.tile.recorder import Recorder
 from tilery.tile.source import UnsupportedError
-from tilery.tile.values import LocalTensor, PlainValue, as_index, describe, elementwise
+from tilery.tile.values import LocalTensor, PlainValue
 
 MAX_CALL_DEPTH = 24
 MAX_STATIC_ITERATIONS = 10_000
@@ -58,7 +61,7 @@ class _Frame(Expressions):
         super().__init__(function, dict(zip(function.parameters, arguments, strict=True)), recorder, captures)
         self._depth = depth
         self._rest: Sequence[ast.stmt] = ()
-        """The statements after the running one, in its own block."""
+        """The statements after the running one, up to the end of its function or loop."""
 
     def call(self) -> Any:
         tree = self.function.source.tree
@@ -78,9 +81,9 @@ class _Frame(Expressions):
                 error.args = (f"{error}\ncalled from{line.quoted()}",)
             raise
 
-    def run(self, statements: Sequence[ast.stmt]) -> None:
+    def run(self, statements: Sequence[ast.stmt], following: Sequence[ast.stmt] = ()) -> None:
         for place, statement in enumerate(statements):
-            self._rest = statements[place + 1 :]
+            self._rest = (*statements[place + 1 :], *following)
             self.visit(statement)
 
     def visit_Pass(self, node: ast.Pass) -> None:
@@ -89,8 +92,18 @@ class _Frame(Expressions):
     def visit_Expr(self, node: ast.Expr) -> None:
         if (name := _appended_to(node)) in self.names and isinstance(node.value, ast.Call):
             self.names[name] = [*self._local_list(name), *map(self.visit, node.value.args)]
-        else:
+            return
+        try:
             self.visit(node.value)
+        except UnsupportedError:
+            if not self.recorder.only_checks:  # a print or a breakpoint must not cost the interpreter its checks
+                raise
+            self.recorder.has_skipped = True
+
+    def visit_Import(self, node: ast.Import) -> None:
+        if not self.recorder.only_checks:
+            self.unsupported(node)
+        self.names |= {alias.asname or alias.name: import_module(alias.name) for alias in node.names}
 
     def visit_Assert(self, node: ast.Assert) -> None:
         control.device_assert(self.visit(node.test), str(self.visit(node.msg)) if node.msg else "")
@@ -105,6 +118,8 @@ class _Frame(Expressions):
             self.assign(node.target, self.visit(node.value))
 
     def visit_AugAssign(self, node: ast.AugAssign) -> None:
+        if isinstance(node.target, ast.Name) and isinstance(self.names.get(node.target.id), list):
+            self._local_list(node.target.id)
         self.assign(node.target, OPERATORS[type(node.op)](self.visit(node.target), self.visit(node.value)))
 
     def assign(self, target: ast.expr, value: Any) -> None:
@@ -129,7 +144,7 @@ class _Frame(Expressions):
             remedy = "; make a new one with where(), or write with copy_out" * isinstance(value, LocalTensor)
             raise KernelTypeError(f"{describe(value)} cannot be changed in place{remedy}")
         if (
-            any(other is value for other_name, other in self.names.items() if other_name != name)
+            any(_holds(other, value) for other_name, other in self.names.items() if other_name != name)
             or name in self.function.parameters
         ):
             raise UnsupportedError(f"the list {name!r} has another name too, so it cannot be changed; copy it first")
@@ -159,7 +174,7 @@ class _Frame(Expressions):
     def visit_If(self, node: ast.If) -> None:
         rest, condition = self._rest, control.truth(self.visit(node.test))
         if condition is TRUE or condition is FALSE:
-            self.run(node.body if condition is TRUE else node.orelse)
+            self.run(node.body if condition is TRUE else node.orelse, rest)
         elif self._depth and any(isinstance(inner, ast.Return) for inner in ast.walk(node)):
             value = self.choose(
                 condition, *(partial(self._returned, [*arm, *rest]) for arm in (node.body, node.orelse))
@@ -177,7 +192,7 @@ class _Frame(Expressions):
             if isinstance(jump.node, ast.Return):
                 return jump.value
             raise
-        raise UnsupportedError("a helper's `return` under a run-time condition needs one on every path of its block")
+        raise UnsupportedError("a helper's `return` under a run-time condition is not supported inside a loop")
 
     def choose(self, condition: Expr, then: Callable[[], Any], otherwise: Callable[[], Any]) -> Any:
         before, blocks, outcomes = self.names, [], {}
@@ -216,7 +231,10 @@ class _Frame(Expressions):
                     self.recorder, [*kinds.values()], [*variables.values()], [values[name] for name in kinds]
                 )
         lopsided = Undefined("is assigned in only one branch of a run-time `if`; give it a value before that")
-        return first | dict.fromkeys(first.keys() ^ second.keys(), lopsided) | variables
+        moved = [values[name] for name in kinds for values in (first, second)]
+        return (
+            first | merging.disowned(first, moved) | dict.fromkeys(first.keys() ^ second.keys(), lopsided) | variables
+        )
 
     def visit_For(self, node: ast.For) -> None:
         if node.orelse:
@@ -251,6 +269,8 @@ class _Frame(Expressions):
             self.recorder.hint(branch(control.truth(self.visit(node.test)), (), (Break(label),)))
             self.run(node.body)
 
+        if self._settles_at_compile_time(node):
+            return
         try:
             self._loop(node, body, lambda block: (Repeat(label, block),))
         except TileryError as error:
@@ -260,6 +280,16 @@ class _Frame(Expressions):
                 self._unroll(node, iter(lambda: bool(self.visit(node.test)), False))
             except UnsupportedError:
                 raise error from None
+
+    def _settles_at_compile_time(self, node: ast.While) -> bool:
+        """Runs a loop that only calculates constants; leaves any other as it found it."""
+        before, self.names = self.names, dict(self.names)
+        with self.recorder.nested() as steps, suppress(TileryError, _BlockEnded, _Jump):
+            self._unroll(node, iter(lambda: not steps and bool(self.visit(node.test)), False))
+            if not steps:
+                return True
+        self.names = before
+        return False
 
     def _unroll(self, node: ast.For | ast.While, values: Any) -> None:
         for count, value in enumerate(values):
@@ -283,7 +313,8 @@ class _Frame(Expressions):
             with recorder.nested() as whole:
                 variables = {name: merging.declare(recorder, kind) for name, kind in kinds.items()}
                 merging.assign(recorder, [*kinds.values()], [*variables.values()], [before[name] for name in kinds])
-                self.names, settled = before | variables, kinds
+                moved = [before[name] for name in kinds if variables[name] is not before[name]]
+                self.names, settled = (entry := before | merging.disowned(before, moved) | variables).copy(), kinds
                 with recorder.nested() as steps, suppress(_BlockEnded):
                     try:
                         body()
@@ -304,7 +335,13 @@ class _Frame(Expressions):
             kinds = settled
         recorder.splice(whole)
         inner = Undefined("is assigned only inside a run-time loop; give it a value before that")
-        self.names = before | dict.fromkeys(assigned, inner) | variables
+        self.names = entry | dict.fromkeys(assigned, inner) | variables
+
+
+def _holds(container: Any, value: Any) -> bool:
+    return container is value or (
+        isinstance(container, list | tuple) and any(_holds(each, value) for each in container)
+    )
 
 
 def _appended_to(node: ast.AST) -> str:

@@ -11,9 +11,11 @@ from tilery.dtypes import BOOL, FLOAT64, INT64
 from tilery.errors import KernelAssertionError, KernelError, KernelTypeError
 from tilery.ir import build
 from tilery.ir.expressions import FALSE, TRUE, Expr
+from tilery.tile.arithmetic import elementwise
 from tilery.tile.machine import machine
+from tilery.tile.operands import as_constant, as_index, describe
 from tilery.tile.program import Print
-from tilery.tile.values import LocalTensor, PlainValue, Value, as_constant, as_index, describe, elementwise
+from tilery.tile.values import LocalTensor, PlainValue, Value
 
 
 def block_idx() -> PlainValue:
@@ -28,6 +30,8 @@ def block_num() -> PlainValue:
 
 def ceildiv(a: Any, b: Any) -> Any:
     """a / b, rounded up. It works outside kernels too."""
+    if any(isinstance(each, Value) and each.dtype.kind == "unsigned" for each in (a, b)):
+        return a // b + (a % b != 0)
     return -(-a // b)
 
 

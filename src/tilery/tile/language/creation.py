@@ -6,33 +6,23 @@ from typing import Any
 from tilery.dtypes import FLOAT32, INT32, INT64
 from tilery.errors import KernelError
 from tilery.ir import build
+from tilery.tile.arithmetic import as_element, default_dtype, elementwise, fitting, new_tile
 from tilery.tile.locations import TensorLocation, as_location
-from tilery.tile.values import (
-    LocalTensor,
-    as_constant,
-    as_dtype,
-    as_element,
-    as_scalar,
-    as_shape,
-    as_tile,
-    default_dtype,
-    elementwise,
-    method,
-    new_tile,
-)
+from tilery.tile.operands import as_constant, as_scalar, as_shape, as_tile, as_tile_dtype
+from tilery.tile.values import LocalTensor, method
 
 
 def full(
     shape: Sequence[int], value: Any, dtype: Any = None, location: TensorLocation = TensorLocation.UB
 ) -> LocalTensor:
     """Without a dtype, a Python float gives float32 and an int gives int32."""
-    element = default_dtype([as_scalar(value, "full: value")]) if dtype is None else as_dtype(dtype, "full")
-    filling = as_element(value, element, "full: value")
+    element = default_dtype([as_scalar(value, "full: value")]) if dtype is None else as_tile_dtype(dtype, "full")
+    filling = as_element(fitting(value, element, "full"), element, "full: value")
     return new_tile(as_shape(shape, "full"), lambda _: filling, as_location(location, "full"))
 
 
 def zeros(shape: Sequence[int], dtype: Any = FLOAT32, location: TensorLocation = TensorLocation.UB) -> LocalTensor:
-    return full(as_shape(shape, "zeros"), 0, as_dtype(dtype, "zeros"), location)
+    return full(as_shape(shape, "zeros"), 0, as_tile_dtype(dtype, "zeros"), location)
 
 
 def full_like(x: LocalTensor, value: Any, dtype: Any = None) -> LocalTensor:
@@ -48,7 +38,7 @@ def arange(start: int, end: int | None = None, step: int = 1, dtype: Any = INT32
     first, stop, stride = (
         as_constant(each, "arange: each argument") for each in ((0, start, step) if end is None else (start, end, step))
     )
-    element, values = as_dtype(dtype, "arange"), range(first, stop, stride or 1)
+    element, values = as_tile_dtype(dtype, "arange"), range(first, stop, stride or 1)
     limits = INT64 if element.is_float else element
     if not stride or not values or not all(limits.lowest <= each <= limits.highest for each in (values[0], values[-1])):
         raise KernelError(
@@ -60,7 +50,7 @@ def arange(start: int, end: int | None = None, step: int = 1, dtype: Any = INT32
 @method("to", "astype")
 def cast(x: Any, dtype: Any) -> Any:
     """Floats round to nearest even; float to integer truncates and saturates; integers wrap."""
-    element = as_dtype(dtype, "cast")
+    element = as_tile_dtype(dtype, "cast")
     if isinstance(x, LocalTensor) and x.dtype is element and x.location is TensorLocation.UB:
         return x
     return elementwise("cast", x, dtype=element)

@@ -9,8 +9,9 @@ from tilery.errors import KernelError, KernelTypeError
 from tilery.ir import build
 from tilery.tile.locations import TensorLocation
 from tilery.tile.machine import machine
+from tilery.tile.operands import as_shape, as_tile, as_tile_dtype, describe
 from tilery.tile.program import Multiply, Update
-from tilery.tile.values import LocalTensor, as_dtype, as_shape, as_tile, describe, method
+from tilery.tile.values import LocalTensor, method
 
 
 @method()
@@ -30,7 +31,7 @@ def matmul(a: LocalTensor, b: LocalTensor, bias: LocalTensor | None = None) -> L
 
 def zeros_acc(shape: Sequence[int], dtype: Any = FLOAT32) -> LocalTensor:
     """An accumulator in L0C, for `matmul_acc`."""
-    result = _accumulator(as_shape(shape, "zeros_acc"), as_dtype(dtype, "zeros_acc"))
+    result = _accumulator(as_shape(shape, "zeros_acc"), as_tile_dtype(dtype, "zeros_acc"))
     machine().run(Update(result.buffer, Compute.of(axes_over(result.shape), build.const(0, result.dtype))))
     return result
 

@@ -13,28 +13,25 @@ from tilery.ir import build
 from tilery.ir.expressions import Expr, ceil_div
 from tilery.ir.statements import Block, Prefetch, loop
 from tilery.target import CACHE_LINE
+from tilery.tile.arithmetic import as_element, new_tile
 from tilery.tile.locations import GLOBAL, TensorLocation, as_location, check_move
 from tilery.tile.machine import machine
+from tilery.tile.operands import as_constant, as_index, as_scalar, as_sequence, as_shape, as_tile, describe, in_ub
 from tilery.tile.program import Write
-from tilery.tile.values import (
-    GlobalAddress,
-    GlobalTensor,
-    LocalTensor,
-    PlainValue,
-    as_constant,
-    as_element,
-    as_index,
-    as_scalar,
-    as_sequence,
-    as_shape,
-    as_tile,
-    describe,
-    in_ub,
-    new_tile,
-)
+from tilery.tile.values import GlobalAddress, GlobalTensor, LocalTensor, PlainValue, method
 
 UB_ALIGNMENT = 32
 _SIZES = (0, MAX_ELEMENTS)
+
+
+@method()
+def _advanced(address: GlobalAddress, offset: Any) -> GlobalAddress:
+    step = as_index(offset, "an address's offset")
+    machine().check(
+        (step >= 0) & (step <= address.count), "the offset {0} leaves an array of {1} elements", step, address.count
+    )
+    step = machine().scalar(step, (0, MAX_ELEMENTS))
+    return GlobalAddress(address.buffer, address.start + step, address.count - step)
 
 
 def global_tensor(ptr: GlobalAddress, shape: Sequence[Any]) -> GlobalTensor:
@@ -46,9 +43,10 @@ def global_tensor(ptr: GlobalAddress, shape: Sequence[Any]) -> GlobalTensor:
         raise KernelError(f"global_tensor: a shape has at most {MAX_RANK} sizes, got {len(given)}")
     for size in given:
         machine().check((size >= 0) & (size <= MAX_ELEMENTS), "global_tensor: a size is from 0 to 2**48, got {0}", size)
-    total = reduce(Expr.__mul__, [build.cast(size, FLOAT64) for size in given or [build.index(1)]])  # it cannot wrap
+    wide = INDEX if len(given) < 2 else FLOAT64  # in which a product cannot wrap
+    total = reduce(Expr.__mul__, [build.cast(size, wide) for size in given or [build.index(1)]])
     machine().check(
-        total <= build.cast(ptr.count, FLOAT64),
+        total <= build.cast(ptr.count, wide),
         "global_tensor: the shape has {0} elements, which is larger than the array behind it, of {1}",
         build.cast(total, INT64),
         ptr.count,
@@ -145,6 +143,8 @@ def gather(
     """
     tensor, pad = _as_global(src, "gather: src"), 0 if pad_value is None else pad_value
     rest = tensor.shape[_axis(dim, tensor, "gather") + 1 :] if shape is None else shape
+    if shape is None and any(isinstance(size, PlainValue) for size in rest):
+        raise KernelError("gather: the axes after dim have run-time sizes; say how much of them to take with shape=")
     sizes = as_shape([*in_ub(index, "gather").shape, *as_sequence(rest, "gather: shape")], "gather")
     lookup, fill = (
         _lookup(tensor, offsets, dim, index, sizes, "gather"),

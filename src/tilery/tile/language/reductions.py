@@ -11,12 +11,14 @@ from tilery.errors import KernelTypeError
 from tilery.graph.operator import documented
 from tilery.ir import build
 from tilery.ir.expressions import Expr
+from tilery.tile.arithmetic import new_tile
 from tilery.tile.language.creation import cast
 from tilery.tile.language.elementwise import exp, rsqrt, where
 from tilery.tile.language.shapes import as_axes, reshape
 from tilery.tile.locations import TensorLocation
 from tilery.tile.machine import machine
-from tilery.tile.values import LocalTensor, PlainValue, describe, in_ub, method, new_tile
+from tilery.tile.operands import describe, in_ub
+from tilery.tile.values import LocalTensor, PlainValue, method
 
 
 def _reduced(reducer: Reducer, x: LocalTensor, dims: Sequence[int], keep_dims: bool) -> Any:

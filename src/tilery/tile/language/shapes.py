@@ -11,20 +11,11 @@ from tilery.errors import KernelError, KernelTypeError, choices
 from tilery.graph.ops.checks import broadcast_indices
 from tilery.ir import build
 from tilery.ir.expressions import Expr
+from tilery.tile.arithmetic import new_tile
 from tilery.tile.language.creation import full
 from tilery.tile.machine import machine
-from tilery.tile.values import (
-    LocalTensor,
-    PlainValue,
-    as_constant,
-    as_index,
-    as_shape,
-    as_tile,
-    describe,
-    in_ub,
-    method,
-    new_tile,
-)
+from tilery.tile.operands import as_constant, as_index, as_shape, as_tile, describe, in_ub
+from tilery.tile.values import LocalTensor, PlainValue, method
 
 
 def listed(arguments: Sequence[Any]) -> Sequence[Any]:
