@@ -1,5 +1,8 @@
 """Tilery: a tensor compiler and runtime."""
 
+from importlib import import_module
+from types import ModuleType
+
 from tilery import arrays, op, runtime, tile
 from tilery.backends.backend import Backend
 from tilery.backends.compiler import Compiler
@@ -27,10 +30,17 @@ from tilery.schedule.plan import DEFAULT_ROOT
 from tilery.schedule.scheduler import Schedule, Scheduler
 
 __all__ = [
-    "__version__", "op", "arrays", "runtime", "tile",
+    "__version__", "op", "arrays", "runtime", "tile", "gnn", "scatter", "compat",
     "compile", "load_graph", "set_num_threads", "get_num_threads", "DEFAULT_ROOT",
     "TensorType", "ConstantTensorType", "Tensor", "Operator", "Operation", "Node", "Graph",
     "Backend", "Scheduler", "Schedule", "Compiler", "Module", "Evaluator", "Executor",
     "TileryError", "GraphError", "ScheduleError", "CompileError", "ArgumentError", "AllocationError",
     "TensorFileError", "HostRuntimeError",
 ]  # fmt: skip
+
+
+def __getattr__(name: str) -> ModuleType:
+    """Most programs need none of these, so they are imported on first use."""
+    if name in ("gnn", "scatter", "compat"):
+        return import_module(f"tilery.{name}")
+    raise AttributeError(f"module 'tilery' has no attribute {name!r}")

@@ -1,0 +1,145 @@
+"""The operators of ops-gnn."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+from tilery.dtypes import promote
+from tilery.errors import ArgumentError, KernelBoundsError
+from tilery.grouping import layouts
+from tilery.grouping.frames import Frame, Tensor, enter
+
+_OPS = ("copy_lhs", "copy_rhs", "add", "sub", "mul", "div")
+_REDUCERS = ("sum", "mean", "max", "min")
+
+
+def add_sample(src1: Tensor, src2: Tensor) -> Tensor:
+    """The elementwise sum, as a new tensor. Integers wrap."""
+    frame, (first, second) = enter(src1, src2)
+    if first.shape != second.shape or frame.dtype(first) is not frame.dtype(second):
+        raise ArgumentError(
+            f"add_sample needs one shape and dtype, got {frame.dtype(first)}{list(first.shape)} "
+            f"and {frame.dtype(second)}{list(second.shape)}"
+        )
+    return frame.give(frame.add(first, second))
+
+
+def segment_max_csr(src: Tensor, indptr: Tensor, optional_out: Tensor = None) -> Tensor:
+    """The maximum of each range between pointers; the lowest finite value for an empty one.
+
+    `optional_out` is only read: it counts as one more element of each range.
+    """
+    frame, (values, given, floor) = enter(src, indptr, optional_out)
+    layout, ptr = layouts.pointers(frame, values, given)
+    has_floor = floor is not None and math.prod(floor.shape) > 0
+    if has_floor and (length := layout.length_of(frame, floor, values, "optional_out")) != ptr.shape[1] - 1:
+        raise ArgumentError(f"optional_out has {length} rows, but indptr describes {ptr.shape[1] - 1}")
+    empty = "identity" if has_floor else "lowest"
+    result = layout.restored(
+        frame.reduce_segments(ptr, None, None, layout.flat(values), "copy_rhs", "max", empty, False)[0]
+    )
+    if has_floor:
+        with frame.quiet():
+            result = frame.xp.where((result <= floor) | (floor != floor), floor, result)
+    return frame.give(result)
+
+
+def ind2ptr(ind: Tensor, num_rows: int) -> Tensor:
+    """The pointers of an index that ascends, in its dtype."""
+    frame, (given,) = enter(ind)
+    index = _vector(frame, given, "ind")
+    return frame.give(
+        frame.cast(frame.compress_indices(index[None], layouts.size_of(num_rows, "num_rows"))[0], frame.dtype(index))
+    )
+
+
+def ptr2ind(ptr: Tensor, num_edges: int) -> Tensor:
+    """Each edge's row, in the dtype of the pointers, which must run from 0 to `num_edges`."""
+    frame, (given,) = enter(ptr)
+    pointers, edges = _vector(frame, given, "ptr"), layouts.size_of(num_edges, "num_edges")
+    if not len(pointers):
+        raise ArgumentError("ptr needs at least one entry")
+    index = frame.expand_pointers(pointers[None], edges)[0]
+    for position, expected in ((0, 0), (len(pointers) - 1, edges)):
+        if (actual := int(pointers[position])) != expected:
+            raise KernelBoundsError(f"ptr has {actual} at position {position}, but must run from 0 to {edges}")
+    return frame.give(frame.cast(index, frame.dtype(pointers)))
+
+
+def spmm(
+    indptr: Tensor,
+    indices: Tensor,
+    x: Tensor = None,
+    op: str = "copy_lhs",
+    reduce: str = "sum",
+    out: Tensor = None,
+    rhs: Tensor = None,
+) -> Tensor:
+    """Reduces op(x[indices], rhs) over the edges of each row. An empty row is 0, and an `out` is overwritten.
+
+    `rhs` has a row for each edge: one number, or features that broadcast with those of `x`.
+    """
+    return multiply(indptr, indices, x, op, reduce, out, rhs, None)
+
+
+def multiply(
+    indptr: Tensor,
+    indices: Tensor,
+    x: Tensor,
+    op: str,
+    reduce: str,
+    out: Tensor,
+    rhs: Tensor,
+    back: Callable[[Frame], Any] | None,
+) -> Tensor:
+    """`back` gives the transposed structure, if a gradient needs it."""
+    layouts.one_of(op, _OPS, "op")
+    layouts.one_of(reduce, _REDUCERS, "reduce")
+    if (x is None and op != "copy_rhs") or (rhs is None and op != "copy_lhs"):
+        raise ArgumentError(f"spmm with op={op!r} needs {'x' if x is None and op != 'copy_rhs' else 'rhs'}")
+    frame, (left, right, ptr, index, before) = enter(
+        None if op == "copy_rhs" else x, None if op == "copy_lhs" else rhs, indptr, indices, out
+    )
+    ptr, index = _vector(frame, ptr, "indptr"), _vector(frame, index, "indices")
+    if not len(ptr) or (left is not None and not left.ndim) or (right is not None and right.shape[:1] != index.shape):
+        raise ArgumentError(
+            f"spmm needs a pointer or more, rows in x, and a row of rhs for each of the {len(index)} edges"
+        )
+    if left is not None and right is not None:
+        left, right = _matched(frame, left, right, op)
+    features = (right if left is None else left).shape[1:]
+    shape, dtype = (len(ptr) - 1, *features), frame.dtype(right if left is None else left)
+    if out is not None and (tuple(before.shape), frame.dtype(before)) != (shape, dtype):
+        raise ArgumentError(f"out must be {dtype}{list(shape)}, got {frame.dtype(before)}{list(before.shape)}")
+    extra = [back(frame)] if back is not None and reduce in ("sum", "mean") and frame.needs_gradient(left) else []
+    left = None if left is None else left.reshape(len(left), math.prod(features))
+    right = None if right is None else right.reshape(1, len(index), math.prod(right.shape[1:]))
+    result = frame.reduce_segments(
+        ptr[None], None if left is None else index, left, right, op, reduce, "zero", False, *extra
+    )[0]
+    return frame.give(result.reshape(shape)) if out is None else frame.fill(out, result.reshape(shape))
+
+
+def _matched(frame: Frame, x: Any, rhs: Any, op: str) -> tuple[Any, Any]:
+    """With one dtype, and with the same features unless `rhs` has only one."""
+    dtype = promote(frame.dtype(x), frame.dtype(rhs))
+    if op == "div" and not dtype.is_float:
+        raise ArgumentError(f"spmm with op='div' needs floats, got {dtype}")
+    x, rhs = frame.cast(x, dtype), frame.cast(rhs, dtype)
+    if x.shape[1:] == rhs.shape[1:] or (math.prod(rhs.shape[1:]) == 1 and rhs.ndim <= x.ndim):
+        return x, rhs
+    rank = max(x.ndim, rhs.ndim)
+    x, rhs = (each.reshape(len(each), *[1] * (rank - each.ndim), *each.shape[1:]) for each in (x, rhs))
+    pairs = list(zip(x.shape[1:], rhs.shape[1:], strict=True))
+    if any(first != second and 1 not in (first, second) for first, second in pairs):
+        raise ArgumentError(
+            f"the features of x and rhs do not broadcast: {list(x.shape[1:])} and {list(rhs.shape[1:])}"
+        )
+    features = [second if first == 1 else first for first, second in pairs]
+    return frame.xp.broadcast_to(x, (len(x), *features)), frame.xp.broadcast_to(rhs, (len(rhs), *features))
+
+
+def _vector(frame: Frame, array: Any, name: str) -> Any:
+    if array is None or array.ndim != 1:
+        raise ArgumentError(f"{name} must have one axis, got {None if array is None else list(array.shape)}")
+    return layouts.integers(frame, array, name)

@@ -1,0 +1,142 @@
+"""Lets one function serve NumPy arrays, NpuTensors and torch tensors.
+
+A call works in a frame: the sparse primitives, and `xp` for NumPy's or torch's functions. Arguments become
+NumPy views, unless torch must see the operations: for gradients, under torch.compile, or on its npu device.
+"""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from tilery.arrays.interchange import as_array, as_writable_array
+from tilery.arrays.memory import bytes_of
+from tilery.arrays.ndarray import Ndarray
+from tilery.dtypes import DType, as_dtype
+from tilery.kernels.sparse import pointers, scatters, segments
+from tilery.kernels.sparse.arrays import check_range, dense, element_type
+from tilery.runtime.coherence import Region, Storage
+from tilery.runtime.sequencer import bring_to_device
+from tilery.runtime.tensors import NpuTensor
+from tilery.runtime.transport import EmulatedTransport
+
+Tensor = Any
+"""A NumPy array, a torch tensor or an NpuTensor."""
+
+
+class Frame:
+    """On NumPy arrays."""
+
+    xp: Any = np
+    add: Callable[..., Any] = staticmethod(scatters.add)
+    scatter_rows: Callable[..., Any] = staticmethod(scatters.scatter_rows)
+    gather_rows: Callable[..., Any] = staticmethod(scatters.gather_rows)
+    reduce_segments: Callable[..., Any] = staticmethod(segments.reduce_segments)
+    expand_pointers: Callable[..., Any] = staticmethod(pointers.expand_pointers)
+    compress_indices: Callable[..., Any] = staticmethod(pointers.compress_indices)
+    sort_edges: Callable[..., Any] = staticmethod(pointers.sort_edges)
+
+    def take(self, value: Tensor) -> Any:
+        return as_array(value, "each operand")
+
+    def give(self, result: Any) -> Tensor:
+        return result
+
+    def fill(self, out: Tensor, result: Any) -> Tensor:
+        """Overwrites the caller's own `out`, and returns it."""
+        as_writable_array(out, "out")[...] = result
+        return out
+
+    def check_range(self, index: Any, limit: int) -> None:
+        if index.size and not 0 <= index.min() <= index.max() < limit:
+            check_range("edge_index", index, limit)
+
+    def dtype(self, array: Any) -> DType:
+        return element_type(array.dtype)
+
+    def cast(self, array: Any, dtype: DType) -> Any:
+        return array.astype(dtype.numpy, copy=False)
+
+    def strides(self, array: Any) -> Sequence[int]:
+        return array.strides  # type: ignore[no-any-return]
+
+    def constant(self, array: Any) -> Any:
+        """Without a gradient."""
+        return array
+
+    def snapshot(self, array: Any) -> Any:
+        """Of an `out` that will be overwritten, for a gradient that needs what it was."""
+        return array
+
+    def needs_gradient(self, array: Any) -> bool:
+        return False
+
+    def quiet(self) -> Any:
+        """A context in which infinities and NaNs arise without a warning."""
+        return np.errstate(all="ignore")
+
+
+class _OnNpu(Frame):
+    """The kernels run on the emulator's memory, and their results stay there."""
+
+    def take(self, value: Tensor) -> Any:
+        if isinstance(value, NpuTensor) and value.region.emulated is not None:
+            return bring_to_device([value.region], [])[0]
+        return super().take(value)
+
+    def give(self, result: Any) -> Tensor:
+        storage = Storage(result.nbytes, EmulatedTransport.holding(bytes_of(dense(result))))
+        return NpuTensor.over(Region(storage, 0, result.shape, as_dtype(result.dtype).numpy))
+
+    def fill(self, out: Tensor, result: Any) -> Tensor:
+        if not isinstance(out, NpuTensor) or (region := out.region).emulated is None:
+            return super().fill(out, result)
+        bring_to_device([region], [0])[0][...] = result
+        region.storage.device_wrote(region.start, region.stop)
+        return out
+
+
+class _OnHost(Frame):
+    def __init__(self, kind: type[NpuTensor]) -> None:
+        self._kind = kind
+
+    def give(self, result: Any) -> Tensor:
+        return self._kind(result, device="cpu")
+
+
+class _ViewingTorch(Frame):
+    def take(self, value: Tensor) -> Any:
+        try:
+            return value.numpy()
+        except (AttributeError, RuntimeError, TypeError):
+            return super().take(value)
+
+    def give(self, result: Any) -> Tensor:
+        torch = sys.modules["torch"]
+        return torch.from_dlpack(Ndarray(result)) if result.dtype.kind == "V" else torch.from_numpy(result)
+
+    def fill(self, out: Tensor, result: Any) -> Tensor:
+        return out.copy_(self.give(result)) if hasattr(out, "copy_") else super().fill(out, result)
+
+
+_NUMPY, _ON_NPU, _VIEWING_TORCH = Frame(), _OnNpu(), _ViewingTorch()
+
+
+def enter(*given: Tensor) -> tuple[Frame, list[Any]]:
+    """The frame for these arguments, and each as that frame's array. None stays None."""
+    frame, torch = _NUMPY, sys.modules.get("torch")
+    for value in given:
+        if torch is not None and isinstance(value, torch.Tensor):
+            is_tracked = value.requires_grad and torch.is_grad_enabled()
+            if is_tracked or not value.is_cpu or torch.compiler.is_compiling():
+                from tilery.grouping.torch_ops import TorchFrame
+
+                frame = TorchFrame(value.device)
+                break
+            frame = _VIEWING_TORCH
+        elif frame is _NUMPY and isinstance(value, NpuTensor):
+            frame = _ON_NPU if value.device == "npu" else _OnHost(type(value))
+    return frame, [None if value is None else frame.take(value) for value in given]

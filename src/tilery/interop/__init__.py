@@ -1,0 +1,1 @@
+"""Tilery inside other frameworks. Each module imports its own."""

@@ -1,0 +1,39 @@
+"""Allocates the sparse kernels' results, and finds what made one of their checks fail."""
+
+import math
+from functools import cache
+from typing import Any
+
+import numpy as np
+
+from tilery.arrays.memory import WORTH_ALIGNING, aligned_copy, aligned_empty, is_dense
+from tilery.dtypes import Array, DType, as_dtype
+from tilery.errors import KernelBoundsError
+
+element_type = cache(as_dtype)
+
+
+def new(shape: tuple[int, ...], dtype: DType, *, zeroed: bool = False) -> Array:
+    if math.prod(shape) * dtype.size >= WORTH_ALIGNING:
+        return aligned_empty(shape, dtype.numpy, "a result", zeroed=zeroed)
+    return np.zeros(shape, dtype.numpy) if zeroed else np.empty(shape, dtype.numpy)
+
+
+def dense(array: Any) -> Any:
+    return array if array is None or is_dense(array) else aligned_copy(array, "an operand")
+
+
+def check_range(name: str, values: Array, limit: int, *, must_ascend: bool = False) -> None:
+    """Raises for the first that is not from 0 to `limit` - 1, or is out of order."""
+    is_outside = (values < 0) | (values >= limit)
+    is_wrong = is_outside.copy()
+    if must_ascend:
+        is_wrong[..., 1:] |= values[..., 1:] < values[..., :-1]
+    if is_wrong.any():
+        batch, position = place = np.unravel_index(is_wrong.argmax(), values.shape)
+        where = f"position {position}" + f" of batch {batch}" * (len(values) > 1)
+        legal = f"it must be from 0 to {limit - 1}" if limit else "there is no row that it could name"
+        rule = (
+            f"out of range: {legal}" if is_outside[place] else f"less than the {values[batch, position - 1]} before it"
+        )
+        raise KernelBoundsError(f"{name} has {values[place]} at {where}, which is {rule}") from None

@@ -1,0 +1,99 @@
+"""Between a row for each edge and a pointer for each row."""
+
+from typing import Any
+
+from tilery import tile
+from tilery.dtypes import INT64, Array
+from tilery.errors import KernelError
+from tilery.kernels.sparse.arrays import check_range, dense, new
+from tilery.kernels.sparse.reducers import entry
+
+_RUN = 8
+
+
+@tile.jit
+def _batch_of(ptr: Any, size: Any) -> Any:
+    return tile.global_tensor(ptr + tile.block_idx() * size, [size])
+
+
+@tile.jit
+def _expand(ptrs: Any, indices: Any, rows: int, edges: int) -> None:
+    """Writes whole runs, of which the next row overwrites the excess: that costs less than a branch."""
+    ptr, index = _batch_of(ptrs, rows + 1), _batch_of(indices, edges)
+    low = 0
+    for row in range(-1, rows + 1):
+        high = edges if row == rows else entry(ptr, row + 1)
+        tile.device_assert((low <= high) & (high <= edges))
+        for edge in range(low, max(high, low + 1), _RUN):
+            tile.copy_out(tile.full([_RUN], rows if row < 0 else row, INT64), index, [edge])
+        low = high
+
+
+@tile.jit
+def _compress(indices: Any, ptrs: Any, rows: int, edges: int) -> None:
+    """The pointers start as zeros."""
+    ptr, index = _batch_of(ptrs, rows + 1), _batch_of(indices, edges)
+    previous = 0
+    for edge in range(edges):
+        row = entry(index, edge)
+        tile.device_assert((previous <= row) & (row < rows))
+        tile.copy_out(edge + 1, ptr, [row + 1])
+        previous = row
+    end = 0
+    for row in range(1, rows + 1):
+        end = max(end, entry(ptr, row))
+        tile.copy_out(end, ptr, [row])
+
+
+@tile.jit
+def _sort(indices: Any, ptrs: Any, orders: Any, rows: int, edges: int) -> None:
+    """Counts each row's edges into zeros, adds them up to the rows' ends, and deals the edges out from the last."""
+    ptr, index, order = _batch_of(ptrs, rows + 1), _batch_of(indices, edges), _batch_of(orders, edges)
+    for edge in range(edges):
+        row = entry(index, edge)
+        tile.device_assert((row >= 0) & (row < rows))
+        tile.copy_out(entry(ptr, row) + 1, ptr, [row])
+    end = 0
+    for row in range(rows + 1):
+        end += entry(ptr, row)
+        tile.copy_out(end, ptr, [row])
+    for edge in range(edges - 1, -1, -1):
+        row = entry(index, edge)
+        place = entry(ptr, row) - 1
+        tile.copy_out(place, ptr, [row])
+        tile.copy_out(edge, order, [place])
+
+
+def expand_pointers(ptr: Array, edges: int) -> Array:
+    """Each edge's row; for one that no row covers, the number of rows."""
+    index = new((len(ptr), edges), INT64)
+    try:
+        if len(ptr):
+            _expand[len(ptr)](dense(ptr), index, ptr.shape[1] - 1, edges)
+    except KernelError:
+        check_range("indptr", ptr, edges + 1, must_ascend=True)
+        raise
+    return index
+
+
+def compress_indices(index: Array, rows: int) -> Array:
+    """The pointers of a sorted index."""
+    ptr = new((len(index), rows + 1), INT64, zeroed=True)
+    try:
+        if len(index):
+            _compress[len(index)](dense(index), ptr, rows, index.shape[1])
+    except KernelError:
+        check_range("index", index, rows, must_ascend=True)
+        raise
+    return ptr
+
+
+def sort_edges(index: Array, rows: int) -> tuple[Array, Array]:
+    """For one batch: the pointers of the index once it is sorted, and the stable order that sorts it."""
+    ptr, order = new((rows + 1,), INT64, zeroed=True), new(index.shape, INT64)
+    try:
+        _sort[1](dense(index), ptr, order, rows, len(index))
+    except KernelError:
+        check_range("edge_index", index[None], rows)
+        raise
+    return ptr, order

@@ -1,0 +1,206 @@
+"""Moves rows by an index in any order: scatter reductions, and gathers.
+
+In a scatter each block owns some of the result's rows and takes their edges in order, so it needs no atomics.
+"""
+
+from typing import Any
+
+import numpy as np
+
+from tilery import config, tile
+from tilery.dtypes import INT32, INT64, Array
+from tilery.errors import KernelError
+from tilery.kernels.sparse.arrays import check_range, dense, element_type, new
+from tilery.kernels.sparse.reducers import accumulator_dtype, chunk_of, combine, entry, finish, identity, row_of
+from tilery.target import CACHE_LINE, host
+from tilery.tile import ConstExpr
+
+_QUEUE = 2048
+"""Edges that a block looks through at a time for those that are its own."""
+_AHEAD = 16
+_BLOCK_ELEMENTS = 1 << 15
+_WORTH_SHARING = 1 << 18
+
+
+@tile.jit
+def _absorb(edge: Any, row: Any, arrays: Any, shape: Any, reduce: Any) -> None:
+    (src, totals, arg, counts), (width, chunk) = arrays, shape
+    seen = 0 if counts is None else entry(counts, row)
+    if counts is not None:
+        tile.copy_out(seen + 1, counts, [row])
+    for column in range(0, width, chunk):
+        values = tile.copy_in(row_of(src, edge, width), [column], [chunk]).to(totals.dtype)
+        total, before = row_of(totals, row, width), None
+        if arg is not None:
+            places = row_of(arg, row, width)
+            before = tile.where(seen == 0, edge, tile.copy_in(places, [column], [chunk]))
+        best, place = combine((tile.copy_in(total, [column], [chunk]), before), values, edge, reduce)
+        if arg is not None:
+            tile.copy_out(place, places, [column])
+        tile.copy_out(best, total, [column])
+
+
+@tile.jit
+def _scatter(
+    src: Any,
+    indices: Any,
+    totals: Any,
+    arg: Any,
+    counts: Any,
+    queues: Any,
+    rows: int,
+    edges: int,
+    index_stride: int,
+    owners: int,
+    is_far: bool,
+    width: ConstExpr[int],
+    chunk: ConstExpr[int],
+    reduce: ConstExpr[str],
+) -> None:
+    """`owners` is a power of two. Rows are dealt to them in eights, so that none shares a cache line of counts."""
+    batch, owner = tile.block_idx() // owners, tile.block_idx() % owners
+    index, results = tile.global_tensor(indices + batch * index_stride, [edges]), batch * rows * width
+    arrays = (
+        src + batch * edges * width,
+        totals + results,
+        None if arg is None else arg + results,
+        None if counts is None else tile.global_tensor(counts + batch * rows, [rows]),
+    )
+    for first in range(0, edges, _QUEUE):
+        count = min(_QUEUE, edges - first)
+        if queues is not None and owners > 1:
+            queue, end, count = row_of(queues, tile.block_idx(), _QUEUE), count, 0
+            for place in range(end):
+                tile.copy_out(place, queue, [count])
+                count += (entry(index, first + place) >> 3) & (owners - 1) == owner
+        for place in range(count):
+            edge, later = first + place, min(first + place + _AHEAD, edges - 1)
+            if queues is not None and owners > 1:
+                queue = row_of(queues, tile.block_idx(), _QUEUE)
+                edge, later = first + entry(queue, place), first + entry(queue, min(place + _AHEAD, count - 1))
+                tile.prefetch(tile.global_tensor(arrays[0], [0]), [later * width], [chunk])
+            row = entry(index, edge)
+            tile.device_assert((row >= 0) & (row < rows))
+            if is_far:
+                tile.prefetch(tile.global_tensor(arrays[1], [0]), [entry(index, later) * width], [chunk])
+            _absorb(edge, row, arrays, (width, chunk), reduce)
+
+
+@tile.jit
+def _finish(
+    totals: Any,
+    counts: Any,
+    arg: Any,
+    rows: int,
+    edges: int,
+    share: int,
+    width: ConstExpr[int],
+    chunk: ConstExpr[int],
+    reduce: ConstExpr[str],
+    empty: ConstExpr[str],
+) -> None:
+    for row in range(tile.block_idx() * share, min(rows, (tile.block_idx() + 1) * share)):
+        count, total = entry(tile.global_tensor(counts, [rows]), row), row_of(totals, row, width)
+        if count == 0 or reduce not in ("max", "min"):
+            for column in range(0, width, chunk):
+                values = tile.copy_in(total, [column], [chunk])
+                tile.copy_out(finish(values, count, reduce, empty, totals.dtype), total, [column])
+                if arg is not None:
+                    tile.copy_out(tile.full([chunk], edges, INT64), row_of(arg, row, width), [column])
+
+
+@tile.jit
+def _gather(
+    src: Any,
+    indices: Any,
+    out: Any,
+    rows: int,
+    edges: int,
+    index_stride: int,
+    share: int,
+    limit: int,
+    width: ConstExpr[int],
+    chunk: ConstExpr[int],
+) -> None:
+    parts = tile.ceildiv(edges, share)
+    batch, first = tile.block_idx() // parts, tile.block_idx() % parts * share
+    index = tile.global_tensor(indices + batch * index_stride, [edges])
+    table = tile.global_tensor(src + batch * rows * width, [rows * width])
+    for edge in range(first, min(edges, first + share)):
+        row = entry(index, edge)
+        tile.device_assert((row >= 0) & (row < limit))
+        for column in range(0, width, chunk):
+            tile.copy_out(
+                tile.copy_in(table, [row * width + column], [chunk]), row_of(out, batch * edges + edge, width), [column]
+            )
+
+
+@tile.jit
+def _elementwise(first: Any, second: Any, out: Any, size: int) -> None:
+    """The sum, or with no second operand, a conversion."""
+    at = [tile.block_idx() * 4096]
+    values = tile.copy_in(tile.global_tensor(first, [size]), at, [4096])
+    if second is not None:
+        values = values + tile.copy_in(tile.global_tensor(second, [size]), at, [4096])
+    tile.copy_out(values, tile.global_tensor(out, [size]), at)
+
+
+def add(first: Array, second: Array) -> Array:
+    out = new(first.shape, element_type(first.dtype))
+    if out.size:
+        _elementwise[tile.ceildiv(out.size, 4096)](dense(first), dense(second), out, out.size)
+    return out
+
+
+def scatter_rows(
+    src: Array, index: Array, rows: int, reduce: str, empty: str, with_arg: bool
+) -> tuple[Array, Array | None]:
+    """The arg is the edge that gave an extreme, or the number of edges for an empty row."""
+    (batches, edges, width), dtype = src.shape, element_type(src.dtype)
+    wide, shape, chunk = accumulator_dtype(dtype, reduce), (batches, rows, width), chunk_of(max(1, width))
+    start = identity(wide, reduce)
+    totals, arg = new(shape, wide, zeroed=not start), new(shape, INT64) if with_arg else None
+    if not totals.size:
+        check_range("index", index, rows)
+        return new(shape, dtype), arg
+    if start:
+        totals.fill(start)
+    counts = new((batches, rows), INT64, zeroed=True) if reduce not in ("sum", "mul") else None
+    can_share = width * wide.size >= CACHE_LINE  # for less, finding its edges would cost a thread more than all of them
+    owners = (
+        1 << max(1, config.thread_count() // batches).bit_length() - 1
+        if can_share and src.size >= _WORTH_SHARING
+        else 1
+    )
+    queues = np.empty(batches * owners * _QUEUE * (owners > 1), INT32.numpy) if can_share else None
+    sizes = rows, edges, edges * (len(index) > 1), owners, totals.nbytes > host().l2_bytes
+    try:
+        _scatter[batches * owners](dense(src), dense(index), totals, arg, counts, queues, *sizes, width, chunk, reduce)
+    except KernelError:
+        check_range("index", index, rows)
+        raise
+    if counts is not None:
+        share = max(1, _BLOCK_ELEMENTS // width)
+        _finish[tile.ceildiv(counts.size, share)](
+            totals, counts, arg, counts.size, edges, share, width, chunk, reduce, empty
+        )
+    if wide is dtype:
+        return totals, arg
+    _elementwise[tile.ceildiv(totals.size, 4096)](totals, None, out := new(shape, dtype), totals.size)
+    return out, arg
+
+
+def gather_rows(src: Array, index: Array, pads: bool) -> Array:
+    """With `pads`, an index of one past the last row gives zeros."""
+    (batches, rows, width), edges = src.shape, index.shape[1]
+    out, share = new((batches, edges, width), element_type(src.dtype)), max(1, _BLOCK_ELEMENTS // (width + 8))
+    if not out.size:
+        check_range("index", index, rows + pads)
+        return out
+    sizes = rows, edges, edges * (len(index) > 1), share, rows + pads
+    try:
+        _gather[batches * tile.ceildiv(edges, share)](dense(src), dense(index), out, *sizes, width, chunk_of(width))
+    except KernelError:
+        check_range("index", index, rows + pads)
+        raise
+    return out

@@ -1,0 +1,214 @@
+"""Reduces consecutive edges into rows: segment reductions, and with gathered operands, SpMM.
+
+Blocks take equal shares of the edges and rows counted together. A row that is longer than a share is reduced
+in pieces, which a second kernel joins in order.
+"""
+
+from typing import Any
+
+import numpy as np
+
+from tilery import tile
+from tilery.dtypes import INT32, INT64, Array
+from tilery.errors import KernelError
+from tilery.kernels.sparse.arrays import check_range, dense, element_type, new
+from tilery.kernels.sparse.reducers import accumulator_dtype, chunk_of, combine, entry, finish, identity, row_of
+from tilery.target import host
+from tilery.tile import ConstExpr
+
+_MOST_PARTS, _LEAST_WORK = 256, 1 << 16
+_AHEAD = 16
+"""Edges between the prefetch of a row and its use."""
+_RUN = 16
+"""Edges of one feature that are loaded as a vector, so that the length of a short row costs no branch."""
+
+
+@tile.jit
+def _first_row(ptr: Any, rows: Any, goal: Any) -> Any:
+    """The first row before which there are that many edges and rows."""
+    low, high, origin = 0, rows, entry(ptr, 0)
+    while low < high:
+        middle = (low + high) >> 1
+        is_early = entry(ptr, middle) - origin + middle < goal
+        low, high = tile.where(is_early, middle + 1, low), tile.where(is_early, high, middle)
+    return low
+
+
+@tile.jit
+def _message(edge: Any, column: Any, chunk: Any, operands: Any, op: Any, wide: Any) -> Any:
+    x, indices, sources, is_far, width, rhs, rhs_width = operands
+    if op != "copy_rhs":
+        source = entry(indices, edge)
+        tile.device_assert((source >= 0) & (source < sources))
+        if is_far:
+            later = entry(indices, min(edge + _AHEAD, indices.shape[0] - 1))
+            tile.prefetch(
+                tile.global_tensor(x, [0]), [later * width + column], [chunk + (chunk * x.dtype.size % 64 > 4) * 15]
+            )
+        left = tile.copy_in(row_of(x, source, width), [column], [chunk]).to(wide)
+        if op == "copy_lhs":
+            return left
+    own = row_of(rhs, edge, rhs_width)
+    right = (tile.copy_in(own, [column], [chunk]) if rhs_width == width else tile.copy_in(own, [0])).to(wide)
+    if op == "copy_rhs":
+        return right
+    return (
+        left + right if op == "add" else left - right if op == "sub" else left * right if op == "mul" else left / right
+    )
+
+
+@tile.jit
+def _reduce_runs(values: Any, low: Any, high: Any, start: Any, reduce: Any, wide: Any) -> Any:
+    lanes = tile.full([_RUN], start, wide)
+    for edge in range(low, high, _RUN):
+        run = tile.copy_in(values, [edge], [_RUN], real_shape=[high - edge], pad_value=start)
+        lanes, _ = combine((lanes, None), run.to(wide), None, reduce)
+    fold = tile.reduce_max if reduce == "max" else tile.reduce_min if reduce == "min" else tile.reduce_sum
+    return fold(lanes, 0, keep_dims=True), None
+
+
+@tile.jit
+def _store(state: Any, count: Any, out: Any, arg: Any, place: Any, edges: Any, reduce: Any, empty: Any) -> None:
+    (values, positions), (row, width, column) = state, place
+    tile.copy_out(finish(values, count, reduce, empty, out.dtype), row_of(out, row, width), [column])
+    if positions is not None:
+        tile.copy_out(tile.where(count == 0, edges, positions), row_of(arg, row, width), [column])
+
+
+@tile.jit
+def _reduce(
+    ptrs: Any,
+    indices: Any,
+    x: Any,
+    rhs: Any,
+    out: Any,
+    arg: Any,
+    piece_rows: Any,
+    pieces: Any,
+    piece_args: Any,
+    rows: int,
+    edges: int,
+    sources: int,
+    ptr_stride: int,
+    parts: int,
+    share: int,
+    is_far: bool,
+    width: ConstExpr[int],
+    chunk: ConstExpr[int],
+    rhs_width: ConstExpr[int],
+    op: ConstExpr[str],
+    reduce: ConstExpr[str],
+    empty: ConstExpr[str],
+    start: ConstExpr[float],
+) -> None:
+    batch, part = tile.block_idx() // parts, tile.block_idx() % parts
+    ptr, wide = tile.global_tensor(ptrs + batch * ptr_stride, [rows + 1]), pieces.dtype
+    indices = None if indices is None else tile.global_tensor(indices, [edges])
+    rhs = None if rhs is None else rhs + batch * edges * rhs_width
+    first = 0 if part == 0 else _first_row(ptr, rows, part * share)
+    last = rows if part == parts - 1 else _first_row(ptr, rows, (part + 1) * share)
+    inherits = first > 0 and entry(ptr, first) - entry(ptr, first - 1) > share
+    for row in range(first - inherits, last):
+        low, high = entry(ptr, row), entry(ptr, row + 1)
+        tile.device_assert((low >= 0) & (low <= high) & (high <= edges))
+        count = high - low
+        if count > share:
+            mine = entry(ptr, 0) + part * share - row
+            low, high = max(low, mine), min(high, mine + share)
+        for column in range(0, width, chunk):
+            if op == "copy_rhs" and width == 1 and arg is None:
+                state = _reduce_runs(tile.global_tensor(rhs, [edges]), low, high, start, reduce, wide)
+            else:
+                state = (
+                    tile.full([chunk], start, wide),
+                    None if arg is None else tile.full([chunk], low, piece_args.dtype),
+                )
+                for edge in range(low, high):
+                    message = _message(
+                        edge, column, chunk, (x, indices, sources, is_far, width, rhs, rhs_width), op, wide
+                    )
+                    state = combine(state, message, edge, reduce)
+            if count > share:
+                slot = 2 * tile.block_idx() + (row >= first)
+                tile.copy_out(batch * rows + row + 1, row_of(piece_rows, slot, 1), [0])
+                _store(state, 1, pieces, piece_args, (slot, width, column), edges, "sum", empty)
+            else:
+                _store(state, count, out, arg, (batch * rows + row, width, column), edges, reduce, empty)
+
+
+@tile.jit
+def _load(pieces: Any, piece_args: Any, slot: Any, width: Any, column: Any, chunk: Any) -> Any:
+    values = tile.copy_in(row_of(pieces, slot, width), [column], [chunk])
+    return values, None if piece_args is None else tile.copy_in(row_of(piece_args, slot, width), [column], [chunk])
+
+
+@tile.jit
+def _join(
+    ptrs: Any,
+    out: Any,
+    arg: Any,
+    piece_rows: Any,
+    pieces: Any,
+    piece_args: Any,
+    rows: int,
+    ptr_stride: int,
+    slots: int,
+    width: ConstExpr[int],
+    chunk: ConstExpr[int],
+    reduce: ConstExpr[str],
+) -> None:
+    """A long row starts in a block's second slot, and goes on in the first slots of the blocks that follow."""
+    owners, slot = tile.global_tensor(piece_rows, [slots]), 2 * tile.block_idx() + 1
+    owner = entry(owners, slot)
+    if owner:
+        ptr = tile.global_tensor(ptrs + ((owner - 1) // rows * ptr_stride + (owner - 1) % rows), [2])
+        for column in range(0, width, chunk):
+            state, following = _load(pieces, piece_args, slot, width, column, chunk), slot + 1
+            while following < slots and entry(owners, following) == owner:
+                values, positions = _load(pieces, piece_args, following, width, column, chunk)
+                state, following = combine(state, values, positions, reduce), following + 2
+            _store(state, entry(ptr, 1) - entry(ptr, 0), out, arg, (owner - 1, width, column), 0, reduce, "identity")
+
+
+def reduce_segments(
+    ptr: Array,
+    indices: Array | None,
+    x: Array | None,
+    rhs: Array | None,
+    op: str,
+    reduce: str,
+    empty: str,
+    with_arg: bool,
+) -> tuple[Array, Array | None]:
+    """Reduces op(x[indices], rhs) over each row's edges. `x` is [source, feature], and `rhs` may be one feature wide.
+
+    The arg is the edge that gave an extreme, or the number of edges for an empty row.
+    """
+    values: Any = rhs if x is None else x
+    batches, edges = (1, len(indices)) if indices is not None else values.shape[:2]
+    rows, width, dtype = ptr.shape[1] - 1, values.shape[-1], element_type(values.dtype)
+    out = new((batches, rows, width), dtype)
+    arg = new(out.shape, INT64) if with_arg else None
+    if not out.size:
+        check_range("indptr", ptr, edges + 1, must_ascend=True)
+        return out, arg
+    share = max(tile.ceildiv(edges + rows, _MOST_PARTS), _LEAST_WORK // (width + 8), 16)
+    parts, chunk, stride = tile.ceildiv(edges + rows, share), chunk_of(width), (rows + 1) * (len(ptr) > 1)
+    slots, wide = 2 * parts * batches * (parts > 1), accumulator_dtype(dtype, reduce)
+    owners, pieces = np.zeros(slots, np.int64), np.empty(slots * width, wide.numpy)
+    piece_args = np.empty(slots * width, (INT32 if edges < INT32.highest else INT64).numpy) if with_arg else None
+    ptr, is_far = dense(ptr), x is not None and x.nbytes > host().l2_bytes
+    try:
+        _reduce[batches * parts](
+            *(ptr, dense(indices), dense(x), dense(rhs), out, arg, owners, pieces, piece_args),
+            *(rows, edges, 0 if x is None else len(x), stride, parts, share, is_far),
+            *(width, chunk, 0 if rhs is None else rhs.shape[-1], op, reduce, empty, identity(wide, reduce)),
+        )
+    except KernelError:
+        check_range("indptr", ptr, edges + 1, must_ascend=True)
+        if indices is not None and x is not None:
+            check_range("indices", indices[None], len(x))
+        raise
+    if slots and np.count_nonzero(owners):
+        _join[batches * parts](ptr, out, arg, owners, pieces, piece_args, rows, stride, slots, width, chunk, reduce)
+    return out, arg

@@ -1,0 +1,88 @@
+"""Functions of groups that take several reductions. Narrow floats are calculated in float32."""
+
+from typing import Any
+
+from tilery.errors import ArgumentError
+from tilery.grouping import layouts
+from tilery.grouping.frames import Tensor, enter
+
+
+class _Groups:
+    """`terms` and `before` are the flat and widened `src` and `out`."""
+
+    def __init__(self, what: str, src: Tensor, index: Tensor, dim: int, out: Tensor, dim_size: int | None) -> None:
+        frame, (values, given, before) = enter(src, index, out)
+        self.frame, self.xp, self._out, self._dtype = frame, frame.xp, out, frame.dtype(values)
+        if not self._dtype.is_float:
+            raise ArgumentError(f"{what} needs floating point values, got {self._dtype}")
+        self._layout, self.index = layouts.along_dim(frame, values, given, dim)
+        self._rows = layouts.row_count(frame, self._layout, values, self.index, before, dim_size)
+        self.terms = frame.cast(self._layout.flat(values), self._dtype.arithmetic)
+        self.before = (
+            None if out is None else frame.cast(self._layout.flat(frame.snapshot(before)), self._dtype.arithmetic)
+        )
+
+    def reduced(self, terms: Any, reduce: str, empty: str = "zero") -> Any:
+        return self.frame.scatter_rows(terms, self.index, self._rows, reduce, empty, False)[0]
+
+    def spread(self, values: Any) -> Any:
+        return self.frame.gather_rows(values, self.index, False)
+
+    def centred(self) -> Any:
+        """With each group's largest at 0, so that no exponential overflows."""
+        return self.terms - self.spread(self.reduced(self.frame.constant(self.terms), "max"))
+
+    def result(self, values: Any) -> Tensor:
+        restored = self._layout.restored(self.frame.cast(values, self._dtype))
+        return self.frame.give(restored) if self._out is None else self.frame.fill(self._out, restored)
+
+
+def scatter_softmax(src: Tensor, index: Tensor, dim: int = -1, dim_size: int | None = None) -> Tensor:
+    """Softmax among the elements that have the same index."""
+    groups = _Groups("scatter_softmax", src, index, dim, None, dim_size)
+    with groups.frame.quiet():
+        weights = groups.xp.exp(groups.centred())
+        return groups.result(weights / groups.spread(groups.reduced(weights, "sum")))
+
+
+def scatter_log_softmax(
+    src: Tensor, index: Tensor, dim: int = -1, eps: float = 1e-12, dim_size: int | None = None
+) -> Tensor:
+    groups = _Groups("scatter_log_softmax", src, index, dim, None, dim_size)
+    with groups.frame.quiet():
+        centred = groups.centred()
+        return groups.result(
+            centred - groups.spread(groups.xp.log(groups.reduced(groups.xp.exp(centred), "sum") + eps))
+        )
+
+
+def scatter_logsumexp(
+    src: Tensor, index: Tensor, dim: int = -1, out: Tensor = None, dim_size: int | None = None, eps: float = 1e-12
+) -> Tensor:
+    """An `out` counts as one more term of each group. Without one, an empty group gives 0."""
+    groups = _Groups("scatter_logsumexp", src, index, dim, out, dim_size)
+    xp, constant, before = groups.xp, groups.frame.constant, groups.before
+    with groups.frame.quiet():
+        peak = groups.reduced(constant(groups.terms), "max", "zero" if out is None else "identity")
+        peak = peak if out is None else xp.maximum(peak, constant(before))
+        shift = xp.where(xp.isfinite(peak), peak, 0)
+        total = groups.reduced(xp.exp(groups.terms - groups.spread(shift)), "sum")
+        total = total if out is None else total + xp.exp(before - shift)
+        logarithm = xp.log((xp.where(total == 0, 1, total) + eps) / (1 + eps))  # a lone term stays exact
+        return groups.result(xp.where(total == 0, peak, logarithm + shift))
+
+
+def scatter_std(
+    src: Tensor, index: Tensor, dim: int = -1, out: Tensor = None, dim_size: int | None = None, unbiased: bool = True
+) -> Tensor:
+    """The standard deviation. What an `out` holds is added to the sum of squares."""
+    groups = _Groups("scatter_std", src, index, dim, out, dim_size)
+    xp = groups.xp
+    with groups.frame.quiet():
+        counts = groups.reduced(xp.ones_like(groups.terms[:, :, :1]), "sum")
+        deviations = groups.terms - groups.spread(groups.reduced(groups.terms, "mean"))
+        squares = groups.reduced(deviations * deviations, "sum")
+        variance = (squares if out is None else squares + groups.before) / ((counts - int(unbiased)).clip(1) + 1e-6)
+        return groups.result(
+            xp.where(variance == 0, 0, xp.sqrt(xp.where(variance == 0, 1, variance)))
+        )  # no NaN gradient
