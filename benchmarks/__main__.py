@@ -6,7 +6,7 @@ import numpy as np
 import threadpoolctl
 import torch
 
-from benchmarks import convolution, gemm, npu, operators, overheads, tiles, weights
+from benchmarks import convolution, gemm, npu, operators, overheads, sparse, tiles, weights
 from benchmarks.report import console
 from tilery.target import host
 
@@ -23,6 +23,10 @@ SUITES = {
     "rows": tiles.rows,
     "blocks": tiles.blocks,
     "launches": tiles.launches,
+    "segments": sparse.segments,
+    "spmm": sparse.spmm,
+    "scatter": sparse.scatters,
+    "training": sparse.training,
 }
 
 if unknown := [name for name in sys.argv[1:] if name not in SUITES]:

@@ -41,6 +41,8 @@ def test_the_manual_names_everything_public():
         *tilery.arrays.__all__,
         *tilery.tile.__all__,
         *tilery.runtime.__all__,
+        *tilery.gnn.__all__,
+        *tilery.compat.__all__,
         *primitives,
     ]
     assert [name for name in names if not re.search(rf"\b{name}\b", reference)] == []
