@@ -68,6 +68,7 @@ def test_spmm_matches_plain_loops(op, reduce):
     [
         (lambda x: gnn.spmm(np.array([0, 2]), np.array([0, -1]), x), "indices has -1 at position 1"),
         (lambda x: gnn.spmm(np.array([0, 2]), np.array([3, 0]), x), "indices has 3 at position 0"),
+        (lambda x: gnn.spmm(np.array([0, 1]), np.array([0, -1]), x), "indices has -1 at position 1"),
         (lambda x: gnn.spmm(np.array([0, 3]), np.array([0, 1]), x), "indptr has 3 at position 1"),
         (lambda x: gnn.spmm(np.array([0, 1]), np.array([0]), x, "mul"), "needs rhs"),
         (lambda x: gnn.Adjacency.from_edge_index(np.array([[0, -1], [0, 1]]), 3), "has -1 at position 1"),
@@ -98,5 +99,9 @@ def test_ops_gnn_programs_run_on_torchs_npu_device():
         assert torch.allclose(result.cpu(), src.cpu().view(3, 2, 4, 16).amax(2))
         first, second = (torch.randint(0, 256, (99,), dtype=torch.uint8, device="npu") for _ in range(2))
         assert torch.equal(ops_gnn.add_sample(first, second), first + second)
+        weight, out = torch.tensor(5.0, device="npu", requires_grad=True), torch.empty(0, device="npu")
+        weight.data = weight.data - 1
+        torch.add(src, src, out=out)
+        assert (format(weight, ".1f"), out.shape) == ("4.0", src.shape)
         print(result.device.type)
     """).endswith("npu")

@@ -156,6 +156,10 @@ def test_a_bad_pointer_is_named(indptr, says):
     ("call", "says"),
     [
         (lambda x: S.scatter(x, np.array([0.5, 1, 2])), "must hold integers"),
+        (lambda x: S.scatter(x, None), "got None"),
+        (lambda x: S.scatter(x + 1j, np.array([0, 1, 2])), "do not calculate with complex128"),
+        (lambda x: S.scatter(x, np.array([0, 1, 2**62])), "at position 2"),
+        (lambda x: S.segment_csr(np.ones(34909), np.array([2**63 - 1, 19385, 31375])), "at position 0"),
         (lambda x: S.scatter(x, np.array([0, 1])), "does not broadcast"),
         (lambda x: S.scatter(x, np.array([0, 1, 2]), reduce="median"), "unknown reduce"),
         (lambda x: S.scatter(x, np.array([0, 1, 2]), dim=1), "dim"),

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import torch
 from support.harness import python
-from torch.autograd import gradcheck, gradgradcheck
+from torch.autograd import forward_ad, gradcheck, gradgradcheck
 
 import tilery
 from tilery import gnn
@@ -81,6 +81,20 @@ def test_torch_compile_and_inference_mode():
     torch.testing.assert_close(*(torch.autograd.grad(each, x) for each in (actual, expected)))
     with torch.inference_mode():
         torch.testing.assert_close(model(x), expected)
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::torch.jit.TracerWarning")
+def test_a_trace_follows_its_input_and_a_tangent_is_not_dropped():
+    x = leaf(6).detach()
+    traced = torch.jit.trace(lambda values: S.scatter_sum(values, INDEX), x)
+    torch.testing.assert_close(traced(x + 10), x.new_zeros(4).index_add(0, INDEX, x + 10))
+    with forward_ad.dual_level(), pytest.raises(tilery.TileryError, match="forward-mode"):
+        S.scatter_sum(forward_ad.make_dual(x, x), INDEX)
+
+
+def test_the_values_decide_the_kind_of_the_result():
+    assert isinstance(S.scatter_sum(np.ones(6), INDEX), np.ndarray)
+    assert isinstance(S.scatter_sum(torch.ones(6), INDEX.numpy()), torch.Tensor)
 
 
 def test_forked_data_loader_workers():

@@ -267,6 +267,12 @@ def test_scalars_keep_their_values(run, body, expected):
     assert run(body, x=np.array([240, 1, 9], "u1"), n=300, out=np.zeros((), "i8")) == expected
 
 
+@pytest.mark.parametrize(("a", "b", "step"), [(2**62 + 5, -(2**62) - 5, 16), (-(2**62) - 5, 2**62 + 5, -1)])
+def test_an_empty_range_is_empty_however_far_apart_its_ends(run, a, b, step):
+    body = f"for _ in range(a, b, {step}):\n    asc2.device_assert(a == b)\nasc2.copy_out(1, out, [0])"
+    assert run(body, a=a, b=b, out=np.zeros(1, "i8")) == 1
+
+
 def test_a_while_loop_on_constants_may_halve_a_shape(run):
     body = """
     tile, size = asc2.copy_in(x, [0], [16]), 16

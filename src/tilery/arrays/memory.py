@@ -25,7 +25,7 @@ def aligned_empty(shape: tuple[int, ...], dtype: np.dtype[Any], what: str, *, ze
     nbytes = math.prod(shape) * dtype.itemsize
     try:
         memory = (np.zeros if zeroed else np.empty)(nbytes + CACHE_LINE, np.uint8)
-    except MemoryError:
+    except (MemoryError, ValueError):
         raise AllocationError(f"cannot allocate {nbytes:,} bytes for {what}") from None
     offset = -ctypes.addressof(ctypes.c_char.from_buffer(memory.data)) % CACHE_LINE
     return np.ndarray(shape, dtype, memory, offset)

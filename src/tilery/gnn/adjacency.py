@@ -5,6 +5,8 @@ from __future__ import annotations
 import math
 from typing import Any
 
+import numpy as np
+
 from tilery.dtypes import INT32
 from tilery.errors import ArgumentError
 from tilery.gnn.operators import multiply
@@ -32,7 +34,7 @@ class Adjacency:
             )
         sources, targets = (layouts.size_of(count, "num_nodes") for count in counts)
         edges = layouts.integers(frame, given, "edge_index")
-        frame.check_range(edges[:1], sources)
+        frame.check_range("edge_index", edges[:1], sources)
         indptr, order = frame.sort_edges(edges[1], targets)
         indices = frame.gather_rows(edges[0][None, :, None], order[None], False)[0, :, 0]
         indices = frame.cast(indices, INT32) if sources <= INT32.highest else indices  # half the bytes to read
@@ -42,8 +44,8 @@ class Adjacency:
         self, x: Tensor = None, op: str = "copy_lhs", reduce: str = "sum", out: Tensor = None, rhs: Tensor = None
     ) -> Tensor:
         """As the function, with `rhs` in the order of `edge_index`. The transposition for gradients is made once."""
-        if x is not None and tuple(x.shape[:1]) != (self.num_sources,):
-            raise ArgumentError(f"x needs a row for each of the {self.num_sources} sources, got {list(x.shape)}")
+        if x is not None and (shape := x.shape if hasattr(x, "shape") else np.shape(x))[:1] != (self.num_sources,):
+            raise ArgumentError(f"x needs a row for each of the {self.num_sources} sources, got {list(shape)}")
         if rhs is not None:
             frame, (values, order) = enter(rhs, self.order)
             if values.shape[:1] != order.shape:

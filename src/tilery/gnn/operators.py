@@ -98,7 +98,7 @@ def multiply(
     if (x is None and op != "copy_rhs") or (rhs is None and op != "copy_lhs"):
         raise ArgumentError(f"spmm with op={op!r} needs {'x' if x is None and op != 'copy_rhs' else 'rhs'}")
     frame, (left, right, ptr, index, before) = enter(
-        None if op == "copy_rhs" else x, None if op == "copy_lhs" else rhs, indptr, indices, out
+        None if op == "copy_rhs" else x, None if op == "copy_lhs" else rhs, indptr, indices, out, needed=0
     )
     ptr, index = _vector(frame, ptr, "indptr"), _vector(frame, index, "indices")
     if not len(ptr) or (left is not None and not left.ndim) or (right is not None and right.shape[:1] != index.shape):

@@ -16,6 +16,7 @@ from tilery.arrays.interchange import as_array, as_writable_array
 from tilery.arrays.memory import bytes_of
 from tilery.arrays.ndarray import Ndarray
 from tilery.dtypes import DType, as_dtype
+from tilery.errors import ArgumentError
 from tilery.kernels.sparse import pointers, scatters, segments
 from tilery.kernels.sparse.arrays import check_range, dense, element_type
 from tilery.runtime.coherence import Region, Storage
@@ -50,9 +51,8 @@ class Frame:
         as_writable_array(out, "out")[...] = result
         return out
 
-    def check_range(self, index: Any, limit: int) -> None:
-        if index.size and not 0 <= index.min() <= index.max() < limit:
-            check_range("edge_index", index, limit)
+    def check_range(self, name: str, index: Any, limit: int) -> None:
+        check_range(name, index, limit)
 
     def dtype(self, array: Any) -> DType:
         return element_type(array.dtype)
@@ -125,18 +125,31 @@ class _ViewingTorch(Frame):
 _NUMPY, _ON_NPU, _VIEWING_TORCH = Frame(), _OnNpu(), _ViewingTorch()
 
 
-def enter(*given: Tensor) -> tuple[Frame, list[Any]]:
-    """The frame for these arguments, and each as that frame's array. None stays None."""
-    frame, torch = _NUMPY, sys.modules.get("torch")
-    for value in given:
-        if torch is not None and isinstance(value, torch.Tensor):
-            is_tracked = value.requires_grad and torch.is_grad_enabled()
-            if is_tracked or not value.is_cpu or torch.compiler.is_compiling():
+def enter(*given: Tensor, needed: int = 2) -> tuple[Frame, list[Any]]:
+    """The frame for these arguments, and each as that frame's array. All but the first `needed` may be None."""
+    present = [value for value in given if value is not None]
+    if len(present) < len(given) and any(value is None for value in given[:needed]):
+        raise ArgumentError("expected an array or a tensor, got None")
+    frame = _frame_for(present)
+    return frame, [None if value is None else frame.take(value) for value in given]
+
+
+def _frame_for(values: list[Tensor]) -> Frame:
+    """The first value decides the kind of the result, unless torch must see the operation."""
+    if torch := sys.modules.get("torch"):
+        is_recording = torch.compiler.is_compiling() or torch._C._is_tracing()
+        forward = torch.autograd.forward_ad
+        for value in values:
+            if not isinstance(value, torch.Tensor):
+                continue
+            if forward._current_level >= 0 and forward.unpack_dual(value).tangent is not None:
+                raise ArgumentError("the graph operators have no forward-mode gradients")
+            if is_recording or not value.is_cpu or (value.requires_grad and torch.is_grad_enabled()):
                 from tilery.grouping.torch_ops import TorchFrame
 
-                frame = TorchFrame(value.device)
-                break
-            frame = _VIEWING_TORCH
-        elif frame is _NUMPY and isinstance(value, NpuTensor):
-            frame = _ON_NPU if value.device == "npu" else _OnHost(type(value))
-    return frame, [None if value is None else frame.take(value) for value in given]
+                return TorchFrame(value.device)
+        if isinstance(values[0], torch.Tensor):
+            return _VIEWING_TORCH
+    if isinstance(values[0], NpuTensor):
+        return _ON_NPU if values[0].device == "npu" else _OnHost(type(values[0]))
+    return _NUMPY

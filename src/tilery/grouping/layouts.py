@@ -107,7 +107,10 @@ def row_count(frame: Frame, layout: Layout, src: Any, index: Any, out: Any, dim_
         return layout.length_of(frame, out, src)
     if dim_size is not None:
         return size_of(dim_size, "dim_size")
-    return max(0, int(index.max()) + 1) if math.prod(index.shape) else 0
+    rows = max(0, int(index.max()) + 1) if math.prod(index.shape) else 0
+    if rows > MAX_ELEMENTS:
+        frame.check_range("index", index, MAX_ELEMENTS)
+    return rows
 
 
 def size_of(value: Any, name: str) -> int:

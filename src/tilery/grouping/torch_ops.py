@@ -131,10 +131,13 @@ class TorchFrame(Frame):
         return value if isinstance(value, Tensor) else torch.as_tensor(np.asarray(value), device=self._device)
 
     def fill(self, out: Any, result: Any) -> Any:
+        if not isinstance(out, Tensor):
+            raise ArgumentError(f"out must be a torch tensor to take this result, got {type(out).__name__}")
         return out.copy_(result)
 
-    def check_range(self, index: Any, limit: int) -> None:
-        """Left to the kernel that reads them, since torch.compile cannot look at values."""
+    def check_range(self, name: str, index: Any, limit: int) -> None:
+        if not torch.compiler.is_compiling():  # which cannot look at values; the kernel that reads them will
+            super().check_range(name, index.cpu().numpy(), limit)
 
     def dtype(self, array: Any) -> DType:
         if array.dtype not in _DTYPES:
@@ -264,7 +267,8 @@ def transposed(frame: Frame, ptr: Any, indices: Any, sources: int) -> tuple[Any,
     """The pointers, indices and edges' order of the structure that leads from rows back to sources."""
     rows = frame.expand_pointers(ptr, indices.shape[0])
     back_ptr, order = frame.sort_edges(_sources(indices, rows, ptr, sources)[0], sources + 1)
-    return back_ptr[None, :-1], frame.gather_rows(rows[..., None], order[None], False)[0, :, 0], order
+    targets = frame.gather_rows(rows[..., None], order[None], False)[0, :, 0]
+    return back_ptr[None, :-1], targets.clip(max=ptr.shape[1] - 2), order
 
 
 _add.register_autograd(lambda ctx, gradient: (gradient, gradient))

@@ -54,7 +54,7 @@ class _Module:
         """Random numbers come from the CPU's generator, which torch.manual_seed sets."""
 
 
-class _OnNpu(torch.Tensor):  # type: ignore[misc]
+class _DeviceTensor(torch.Tensor):  # type: ignore[misc]
     memory: torch.Tensor
     __torch_function__ = torch._C._disabled_torch_function_impl
 
@@ -74,6 +74,18 @@ class _OnNpu(torch.Tensor):  # type: ignore[misc]
     def __repr__(self, **_: Any) -> str:
         return f"{repr(self.memory)[:-1]}, device='{self.device}')"
 
+    def __format__(self, spec: str) -> str:
+        return format(self.memory, spec) if not self.ndim else super().__format__(spec)
+
+    @property
+    def data(self) -> Any:
+        return torch.Tensor.data.__get__(self)
+
+    @data.setter
+    def data(self, value: Any) -> None:
+        torch.Tensor.data.__set__(self, value)
+        self.memory = value.memory
+
     def tolist(self) -> Any:
         return self.memory.tolist()
 
@@ -86,19 +98,22 @@ class _OnNpu(torch.Tensor):  # type: ignore[misc]
         if on_host and operator not in _ACROSS_DEVICES:
             raise RuntimeError(f"{operator}: expected all tensors to be on the same device, but found npu:0 and cpu")
         result = _on_cpu(operator, args, kwargs)
+        for each in tree_leaves(kwargs):
+            if isinstance(each, cls) and each.shape != each.memory.shape:  # an `out` that was resized
+                each.data = cls(each.memory)
         return return_and_correct_aliasing(operator, args, kwargs, result) if operator._schema.is_mutable else result
 
 
 def _on_cpu(operator: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     def unwrapped(value: Any) -> Any:
         is_npu = isinstance(value, torch.device) and value.type == "npu"
-        return value.memory if isinstance(value, _OnNpu) else torch.device("cpu") if is_npu else value
+        return value.memory if isinstance(value, _DeviceTensor) else torch.device("cpu") if is_npu else value
 
     result = operator(*tree_map(unwrapped, args), **tree_map(unwrapped, kwargs))
     leaves = kwargs.get("device") is not None and kwargs["device"].type != "npu"
-    if leaves or (operator is torch.ops.aten.copy_.default and not isinstance(args[0], _OnNpu)):
+    if leaves or (operator is torch.ops.aten.copy_.default and not isinstance(args[0], _DeviceTensor)):
         return result
-    return tree_map(lambda each: _OnNpu(each) if isinstance(each, torch.Tensor) else each, result)
+    return tree_map(lambda each: _DeviceTensor(each) if isinstance(each, torch.Tensor) else each, result)
 
 
 def _copy_from(source: Any, target: Any, non_blocking: bool = False) -> Any:

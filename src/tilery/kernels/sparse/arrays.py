@@ -7,10 +7,15 @@ from typing import Any
 import numpy as np
 
 from tilery.arrays.memory import WORTH_ALIGNING, aligned_copy, aligned_empty, is_dense
-from tilery.dtypes import Array, DType, as_dtype
-from tilery.errors import KernelBoundsError
+from tilery.dtypes import DTYPES, Array, DType
+from tilery.errors import ArgumentError, KernelBoundsError
 
-element_type = cache(as_dtype)
+
+@cache
+def element_type(dtype: np.dtype[Any]) -> DType:
+    if dtype.name not in DTYPES:
+        raise ArgumentError(f"kernels do not calculate with {dtype}")
+    return DTYPES[dtype.name]
 
 
 def new(shape: tuple[int, ...], dtype: DType, *, zeroed: bool = False) -> Array:
@@ -25,6 +30,8 @@ def dense(array: Any) -> Any:
 
 def check_range(name: str, values: Array, limit: int, *, must_ascend: bool = False) -> None:
     """Raises for the first that is not from 0 to `limit` - 1, or is out of order."""
+    if not values.size or (not must_ascend and 0 <= values.min() <= values.max() < limit):
+        return
     is_outside = (values < 0) | (values >= limit)
     is_wrong = is_outside.copy()
     if must_ascend:

@@ -105,6 +105,7 @@ def _reduce(
     ptr, wide = tile.global_tensor(ptrs + batch * ptr_stride, [rows + 1]), pieces.dtype
     indices = None if indices is None else tile.global_tensor(indices, [edges])
     rhs = None if rhs is None else rhs + batch * edges * rhs_width
+    tile.device_assert((entry(ptr, 0) >= 0) & (entry(ptr, 0) <= edges))
     first = 0 if part == 0 else _first_row(ptr, rows, part * share)
     last = rows if part == parts - 1 else _first_row(ptr, rows, (part + 1) * share)
     inherits = first > 0 and entry(ptr, first) - entry(ptr, first - 1) > share
@@ -189,6 +190,8 @@ def reduce_segments(
     rows, width, dtype = ptr.shape[1] - 1, values.shape[-1], element_type(values.dtype)
     out = new((batches, rows, width), dtype)
     arg = new(out.shape, INT64) if with_arg else None
+    if indices is not None and x is not None and len(x) and (not out.size or ptr[0, 0] or ptr[0, -1] != edges):
+        check_range("indices", indices[None], len(x))  # the kernel will not read them all
     if not out.size:
         check_range("indptr", ptr, edges + 1, must_ascend=True)
         return out, arg

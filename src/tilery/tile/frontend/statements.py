@@ -12,7 +12,7 @@ from typing import Any
 from tilery.dtypes import INDEX
 from tilery.errors import KernelError, KernelTypeError, TileryError
 from tilery.ir import build, visit
-from tilery.ir.expressions import FALSE, TRUE, Expr, Var
+from tilery.ir.expressions import FALSE, TRUE, Const, Expr, Var
 from tilery.ir.statements import Block, Break, For, Repeat, branch, loop
 from tilery.tile.arithmetic import elementwise
 from tilery.tile.frontend import merging
@@ -243,12 +243,15 @@ class _Frame(Expressions):
             return self._unroll(node, members(source))
         start, stop, step = (control.converted(int, each) for each in (source.start, source.stop, source.step))
         steps = elementwise("maximum", -elementwise("floor_divide", start - stop, step), 0)
+        first, end, stride = (as_index(each, "range") for each in (start, stop, step))
+        if not isinstance(as_index(steps, "range"), Const) and max(first.high - end.low, end.high - first.low) >> 63:
+            # The difference may overflow, and an empty range must stay empty.
+            steps = elementwise("where", elementwise("where", step > 0, start < stop, start > stop), steps, 0)
         count = self.recorder.scalar(as_index(steps, "range: the number of steps"), (0, _MOST_ITERATIONS))
         counter = build.counter(node.target.id if isinstance(node.target, ast.Name) else "i", count)
 
         def body() -> None:
             value = (PlainValue(counter, is_weak=True) * step + start).expression
-            first, end, stride = (as_index(each, "range") for each in (start, stop, step))
             bounds = (first.low, max(first.low, end.high - 1)) if value.dtype is INDEX and stride.low > 0 else None
             self.assign(node.target, PlainValue(self.recorder.scalar(value, bounds), is_weak=True))
             self.run(node.body)
