@@ -43,6 +43,14 @@ def test_a_row_never_spills_into_the_next_and_a_run_time_real_shape_is_clamped(r
         assert_matches(run(body, x=x, rows=rows, out=np.zeros((3, 8), "i4")), expected)
 
 
+def test_indexing_a_global_tensor_gives_one_checked_row(run):
+    body = "asc2.copy_out(asc2.copy_in(x[n], [20], [6], pad_value=-1), out[1], [0])"
+    assert_matches(run(body, x=X, n=3, out=np.zeros((2, 6), "f4")), np.float32([[0] * 6, [*X[3, 20:], -1, -1]]))
+    for n in (-1, 5):
+        with pytest.raises(IndexError, match=f"the index {n} is out of range for a size of 5"):
+            run(body, x=X, n=n, out=np.zeros((2, 6), "f4"))
+
+
 def test_a_tile_of_6_over_several_blocks(run):
     body = """
     for i in range(asc2.block_idx(), asc2.ceildiv(size, 6), asc2.block_num()):

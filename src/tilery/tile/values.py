@@ -63,6 +63,9 @@ class GlobalTensor:
     def dtype(self) -> DType:
         return self.address.dtype
 
+    def __getitem__(self, index: Any) -> Any:
+        return _METHODS["_indexed"](self, index)
+
     def offset_of(self, indices: Sequence[Expr]) -> Expr:
         return sum((index * stride for index, stride in zip(indices, self.strides, strict=True)), build.index(0))
 

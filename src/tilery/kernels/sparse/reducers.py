@@ -3,31 +3,61 @@
 A state is (values, positions); the positions of the extremes are None unless they are wanted.
 """
 
+from functools import cache
 from typing import Any
 
 from tilery import tile
 from tilery.dtypes import INT64, DType
+from tilery.target import CACHE_LINE
 
 MAX_CHUNK = 256
 """The most features that are reduced at once, so that they stay in registers."""
+_STREAM_BYTES = 2048
 _TOP_EXPONENTS = {"float16": 15, "bfloat16": 127, "float32": 127, "float64": 1023}
 
 
+@cache
 def accumulator_dtype(dtype: DType, reduce: str) -> DType:
     return INT64 if reduce.startswith("mean") and dtype.size < 8 and not dtype.is_float else dtype.arithmetic
 
 
+@cache
 def identity(dtype: DType, reduce: str) -> int | float:
     return {"max": dtype.lowest, "min": dtype.highest, "mul": 1}.get(reduce, 0)
 
 
+@cache
 def chunk_of(width: int) -> int:
     return min(width, tile.ceildiv(width, 16 * tile.ceildiv(width, MAX_CHUNK)) * 16)
 
 
 @tile.jit
-def row_of(ptr: Any, number: Any, width: Any) -> Any:
-    return tile.global_tensor(ptr + number * width, [width])
+def table_of(ptr: Any, batch: Any, rows: Any, width: Any) -> Any:
+    """One batch of an array that may be absent."""
+    return None if ptr is None else tile.global_tensor(ptr + batch * rows * width, [rows, width])
+
+
+@tile.jit
+def load_row(table: Any, row: Any, column: Any, chunk: Any) -> Any:
+    return tile.copy_in(table[row], [column], [chunk])
+
+
+@tile.jit
+def store_row(values: Any, table: Any, row: Any, column: Any) -> None:
+    tile.copy_out(values, table[row], [column])
+
+
+@tile.jit
+def prefetch_row(table: Any, row: Any, column: Any, chunk: Any) -> None:
+    """Also the last cache line, for a row that need not start on one."""
+    size = chunk * table.dtype.size
+    tile.prefetch(table, [row, column], [1, chunk + (size % CACHE_LINE > 4) * (CACHE_LINE // table.dtype.size - 1)])
+
+
+@tile.jit
+def prefetch_stream(table: Any, row: Any, column: Any, chunk: Any) -> None:
+    """For rows that are taken in order. The hardware is slow to follow masked accesses, and stops at each page."""
+    tile.prefetch(table, [row + tile.ceildiv(_STREAM_BYTES, table.shape[1] * table.dtype.size), column], [1, chunk])
 
 
 @tile.jit
@@ -45,7 +75,8 @@ def combine(state: Any, values: Any, position: Any, reduce: Any) -> Any:
     if reduce not in ("max", "min"):
         return best + values, None
     if place is None:
-        return tile.maximum(best, values) if reduce == "max" else tile.minimum(best, values), None
+        # In this order the test for NaN does not wait for the step before.
+        return tile.maximum(values, best) if reduce == "max" else tile.minimum(values, best), None
     stays = (values <= best if reduce == "max" else values >= best) | (best != best)
     return tile.where(stays, best, values), tile.where(stays, place, position)
 

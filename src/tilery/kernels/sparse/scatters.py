@@ -11,7 +11,8 @@ from tilery import config, tile
 from tilery.dtypes import INT32, INT64, Array
 from tilery.errors import KernelError
 from tilery.kernels.sparse.arrays import check_range, dense, element_type, new
-from tilery.kernels.sparse.reducers import accumulator_dtype, chunk_of, combine, entry, finish, identity, row_of
+from tilery.ir.expressions import ceil_div
+from tilery.kernels.sparse.reducers import accumulator_dtype, chunk_of, combine, entry, finish, identity, load_row, store_row, table_of, prefetch_row, prefetch_stream
 from tilery.target import CACHE_LINE, host
 from tilery.tile import ConstExpr
 
@@ -23,21 +24,33 @@ _WORTH_SHARING = 1 << 18
 
 
 @tile.jit
-def _absorb(edge: Any, row: Any, arrays: Any, shape: Any, reduce: Any) -> None:
-    (src, totals, arg, counts), (width, chunk) = arrays, shape
+def _absorb(edge: Any, row: Any, tables: Any, chunk: Any, reduce: Any) -> None:
+    src, totals, arg, counts = tables
     seen = 0 if counts is None else entry(counts, row)
     if counts is not None:
         tile.copy_out(seen + 1, counts, [row])
-    for column in range(0, width, chunk):
-        values = tile.copy_in(row_of(src, edge, width), [column], [chunk]).to(totals.dtype)
-        total, before = row_of(totals, row, width), None
+    for column in range(0, src.shape[1], chunk):
+        values = load_row(src, edge, column, chunk).to(totals.dtype)
+        before = None if arg is None else tile.where(seen == 0, edge, load_row(arg, row, column, chunk))
+        best, place = combine((load_row(totals, row, column, chunk), before), values, edge, reduce)
         if arg is not None:
-            places = row_of(arg, row, width)
-            before = tile.where(seen == 0, edge, tile.copy_in(places, [column], [chunk]))
-        best, place = combine((tile.copy_in(total, [column], [chunk]), before), values, edge, reduce)
-        if arg is not None:
-            tile.copy_out(place, places, [column])
-        tile.copy_out(best, total, [column])
+            store_row(place, arg, row, column)
+        store_row(best, totals, row, column)
+
+
+@tile.jit
+def _absorb_own(index: Any, tables: Any, queue: Any, owner: Any, owners: Any, chunk: Any, reduce: Any) -> None:
+    """Queues its edges first, since a branch on each would be mispredicted half the time."""
+    for first in range(0, index.shape[0], _QUEUE):
+        count = 0
+        for place in range(min(_QUEUE, index.shape[0] - first)):
+            tile.copy_out(place, queue, [count])
+            count += (entry(index, first + place) >> 3) & (owners - 1) == owner
+        for place in range(count):
+            edge, later = first + entry(queue, place), first + entry(queue, min(place + _AHEAD, count - 1))
+            prefetch_row(tables[0], later, 0, chunk)
+            prefetch_row(tables[1], entry(index, later), 0, chunk)
+            _absorb(edge, entry(index, edge), tables, chunk, reduce)
 
 
 @tile.jit
@@ -59,31 +72,26 @@ def _scatter(
 ) -> None:
     """`owners` is a power of two. Rows are dealt to them in eights, so that none shares a cache line of counts."""
     batch, owner = tile.block_idx() // owners, tile.block_idx() % owners
-    index, results = tile.global_tensor(indices + batch * index_stride, [edges]), batch * rows * width
-    arrays = (
-        src + batch * edges * width,
-        totals + results,
-        None if arg is None else arg + results,
+    index = tile.global_tensor(indices + batch * index_stride, [edges])
+    tables = (
+        table_of(src, batch, edges, width),
+        table_of(totals, batch, rows, width),
+        table_of(arg, batch, rows, width),
         None if counts is None else tile.global_tensor(counts + batch * rows, [rows]),
     )
-    for first in range(0, edges, _QUEUE):
-        count = min(_QUEUE, edges - first)
-        if queues is not None and owners > 1:
-            queue, end, count = row_of(queues, tile.block_idx(), _QUEUE), count, 0
-            for place in range(end):
-                tile.copy_out(place, queue, [count])
-                count += (entry(index, first + place) >> 3) & (owners - 1) == owner
-        for place in range(count):
-            edge, later = first + place, min(first + place + _AHEAD, edges - 1)
-            if queues is not None and owners > 1:
-                queue = row_of(queues, tile.block_idx(), _QUEUE)
-                edge, later = first + entry(queue, place), first + entry(queue, min(place + _AHEAD, count - 1))
-                tile.prefetch(tile.global_tensor(arrays[0], [0]), [later * width], [chunk])
-            row = entry(index, edge)
-            tile.device_assert((row >= 0) & (row < rows))
-            if is_far:
-                tile.prefetch(tile.global_tensor(arrays[1], [0]), [entry(index, later) * width], [chunk])
-            _absorb(edge, row, arrays, (width, chunk), reduce)
+    if queues is not None and owners > 1:
+        queue = tile.global_tensor(queues + tile.block_idx() * _QUEUE, [_QUEUE])
+        _absorb_own(index, tables, queue, owner, owners, chunk, reduce)
+    elif is_far:
+        for edge in range(edges):
+            prefetch_stream(tables[0], edge, 0, chunk)
+            prefetch_row(tables[1], entry(index, min(edge + _AHEAD, edges - 1)), 0, chunk)
+            _absorb(edge, entry(index, edge), tables, chunk, reduce)
+    else:
+        for edge in range(edges):
+            if width > 1:
+                prefetch_stream(tables[0], edge, 0, chunk)
+            _absorb(edge, entry(index, edge), tables, chunk, reduce)
 
 
 @tile.jit
@@ -99,14 +107,16 @@ def _finish(
     reduce: ConstExpr[str],
     empty: ConstExpr[str],
 ) -> None:
+    totals, arg = table_of(totals, 0, rows, width), table_of(arg, 0, rows, width)
+    counts = tile.global_tensor(counts, [rows])
     for row in range(tile.block_idx() * share, min(rows, (tile.block_idx() + 1) * share)):
-        count, total = entry(tile.global_tensor(counts, [rows]), row), row_of(totals, row, width)
+        count = entry(counts, row)
         if count == 0 or reduce not in ("max", "min"):
             for column in range(0, width, chunk):
-                values = tile.copy_in(total, [column], [chunk])
-                tile.copy_out(finish(values, count, reduce, empty, totals.dtype), total, [column])
+                values = load_row(totals, row, column, chunk)
+                store_row(finish(values, count, reduce, empty, totals.dtype), totals, row, column)
                 if arg is not None:
-                    tile.copy_out(tile.full([chunk], edges, INT64), row_of(arg, row, width), [column])
+                    store_row(tile.full([chunk], edges, INT64), arg, row, column)
 
 
 @tile.jit
@@ -125,14 +135,12 @@ def _gather(
     parts = tile.ceildiv(edges, share)
     batch, first = tile.block_idx() // parts, tile.block_idx() % parts * share
     index = tile.global_tensor(indices + batch * index_stride, [edges])
-    table = tile.global_tensor(src + batch * rows * width, [rows * width])
+    table, result = tile.global_tensor(src + batch * rows * width, [rows * width]), table_of(out, batch, edges, width)
     for edge in range(first, min(edges, first + share)):
         row = entry(index, edge)
         tile.device_assert((row >= 0) & (row < limit))
         for column in range(0, width, chunk):
-            tile.copy_out(
-                tile.copy_in(table, [row * width + column], [chunk]), row_of(out, batch * edges + edge, width), [column]
-            )
+            store_row(tile.copy_in(table, [row * width + column], [chunk]), result, edge, column)
 
 
 @tile.jit
@@ -148,7 +156,7 @@ def _elementwise(first: Any, second: Any, out: Any, size: int) -> None:
 def add(first: Array, second: Array) -> Array:
     out = new(first.shape, element_type(first.dtype))
     if out.size:
-        _elementwise[tile.ceildiv(out.size, 4096)](dense(first), dense(second), out, out.size)
+        _elementwise[ceil_div(out.size, 4096)](dense(first), dense(second), out, out.size)
     return out
 
 
@@ -181,12 +189,12 @@ def scatter_rows(
         raise
     if counts is not None:
         share = max(1, _BLOCK_ELEMENTS // width)
-        _finish[tile.ceildiv(counts.size, share)](
+        _finish[ceil_div(counts.size, share)](
             totals, counts, arg, counts.size, edges, share, width, chunk, reduce, empty
         )
     if wide is dtype:
         return totals, arg
-    _elementwise[tile.ceildiv(totals.size, 4096)](totals, None, out := new(shape, dtype), totals.size)
+    _elementwise[ceil_div(totals.size, 4096)](totals, None, out := new(shape, dtype), totals.size)
     return out, arg
 
 
@@ -199,7 +207,7 @@ def gather_rows(src: Array, index: Array, pads: bool) -> Array:
         return out
     sizes = rows, edges, edges * (len(index) > 1), share, rows + pads
     try:
-        _gather[batches * tile.ceildiv(edges, share)](dense(src), dense(index), out, *sizes, width, chunk_of(width))
+        _gather[batches * ceil_div(edges, share)](dense(src), dense(index), out, *sizes, width, chunk_of(width))
     except KernelError:
         check_range("index", index, rows + pads)
         raise

@@ -12,7 +12,8 @@ from tilery import tile
 from tilery.dtypes import INT32, INT64, Array
 from tilery.errors import KernelError
 from tilery.kernels.sparse.arrays import check_range, dense, element_type, new
-from tilery.kernels.sparse.reducers import accumulator_dtype, chunk_of, combine, entry, finish, identity, row_of
+from tilery.ir.expressions import ceil_div
+from tilery.kernels.sparse.reducers import accumulator_dtype, chunk_of, combine, entry, finish, identity, load_row, store_row, table_of, prefetch_row, prefetch_stream
 from tilery.target import host
 from tilery.tile import ConstExpr
 
@@ -35,21 +36,18 @@ def _first_row(ptr: Any, rows: Any, goal: Any) -> Any:
 
 
 @tile.jit
-def _message(edge: Any, column: Any, chunk: Any, operands: Any, op: Any, wide: Any) -> Any:
-    x, indices, sources, is_far, width, rhs, rhs_width = operands
+def _message(edge: Any, column: Any, chunk: Any, operands: Any, is_far: Any) -> Any:
+    op, x, indices, rhs, wide = operands
     if op != "copy_rhs":
         source = entry(indices, edge)
-        tile.device_assert((source >= 0) & (source < sources))
         if is_far:
-            later = entry(indices, min(edge + _AHEAD, indices.shape[0] - 1))
-            tile.prefetch(
-                tile.global_tensor(x, [0]), [later * width + column], [chunk + (chunk * x.dtype.size % 64 > 4) * 15]
-            )
-        left = tile.copy_in(row_of(x, source, width), [column], [chunk]).to(wide)
+            prefetch_row(x, entry(indices, min(edge + _AHEAD, indices.shape[0] - 1)), column, chunk)
+        left = load_row(x, source, column, chunk).to(wide)
         if op == "copy_lhs":
             return left
-    own = row_of(rhs, edge, rhs_width)
-    right = (tile.copy_in(own, [column], [chunk]) if rhs_width == width else tile.copy_in(own, [0])).to(wide)
+    if rhs.shape[1] > 1:
+        prefetch_stream(rhs, edge, column, chunk)
+    right = (load_row(rhs, edge, column, chunk) if rhs.shape[1] > 1 else tile.copy_in(rhs, [edge, 0])).to(wide)
     if op == "copy_rhs":
         return right
     return (
@@ -58,9 +56,17 @@ def _message(edge: Any, column: Any, chunk: Any, operands: Any, op: Any, wide: A
 
 
 @tile.jit
+def _reduce_edges(state: Any, low: Any, high: Any, column: Any, operands: Any, is_far: Any, reduce: Any) -> Any:
+    for edge in range(low, high):
+        state = combine(state, _message(edge, column, state[0].shape[0], operands, is_far), edge, reduce)
+    return state
+
+
+@tile.jit
 def _reduce_runs(values: Any, low: Any, high: Any, start: Any, reduce: Any, wide: Any) -> Any:
     lanes = tile.full([_RUN], start, wide)
     for edge in range(low, high, _RUN):
+        tile.prefetch(values, [edge + _AHEAD * _RUN])
         run = tile.copy_in(values, [edge], [_RUN], real_shape=[high - edge], pad_value=start)
         lanes, _ = combine((lanes, None), run.to(wide), None, reduce)
     fold = tile.reduce_max if reduce == "max" else tile.reduce_min if reduce == "min" else tile.reduce_sum
@@ -68,11 +74,11 @@ def _reduce_runs(values: Any, low: Any, high: Any, start: Any, reduce: Any, wide
 
 
 @tile.jit
-def _store(state: Any, count: Any, out: Any, arg: Any, place: Any, edges: Any, reduce: Any, empty: Any) -> None:
-    (values, positions), (row, width, column) = state, place
-    tile.copy_out(finish(values, count, reduce, empty, out.dtype), row_of(out, row, width), [column])
+def _store(state: Any, count: Any, tables: Any, row: Any, column: Any, edges: Any, reduce: Any, empty: Any) -> None:
+    (values, positions), (out, arg) = state, tables
+    store_row(finish(values, count, reduce, empty, out.dtype), out, row, column)
     if positions is not None:
-        tile.copy_out(tile.where(count == 0, edges, positions), row_of(arg, row, width), [column])
+        store_row(tile.where(count == 0, edges, positions), arg, row, column)
 
 
 @tile.jit
@@ -101,10 +107,14 @@ def _reduce(
     empty: ConstExpr[str],
     start: ConstExpr[float],
 ) -> None:
-    batch, part = tile.block_idx() // parts, tile.block_idx() % parts
+    block = tile.block_idx()
+    batch, part = block // parts, block % parts
     ptr, wide = tile.global_tensor(ptrs + batch * ptr_stride, [rows + 1]), pieces.dtype
     indices = None if indices is None else tile.global_tensor(indices, [edges])
-    rhs = None if rhs is None else rhs + batch * edges * rhs_width
+    operands = op, table_of(x, 0, sources, width), indices, table_of(rhs, batch, edges, rhs_width), wide
+    results = table_of(out, batch, rows, width), table_of(arg, batch, rows, width)
+    is_flat = op == "copy_rhs" and width == 1 and arg is None
+    flat = tile.global_tensor(rhs + batch * edges, [edges]) if is_flat else None
     tile.device_assert((entry(ptr, 0) >= 0) & (entry(ptr, 0) <= edges))
     first = 0 if part == 0 else _first_row(ptr, rows, part * share)
     last = rows if part == parts - 1 else _first_row(ptr, rows, (part + 1) * share)
@@ -117,30 +127,29 @@ def _reduce(
             mine = entry(ptr, 0) + part * share - row
             low, high = max(low, mine), min(high, mine + share)
         for column in range(0, width, chunk):
-            if op == "copy_rhs" and width == 1 and arg is None:
-                state = _reduce_runs(tile.global_tensor(rhs, [edges]), low, high, start, reduce, wide)
+            state = tile.full([chunk], start, wide), None if arg is None else tile.full([chunk], low, piece_args.dtype)
+            if is_flat:
+                if count:
+                    state = _reduce_runs(flat, low, high, start, reduce, wide)
+            elif x is not None and is_far:  # two loops, so that neither tests it
+                state = _reduce_edges(state, low, high, column, operands, True, reduce)
             else:
-                state = (
-                    tile.full([chunk], start, wide),
-                    None if arg is None else tile.full([chunk], low, piece_args.dtype),
-                )
-                for edge in range(low, high):
-                    message = _message(
-                        edge, column, chunk, (x, indices, sources, is_far, width, rhs, rhs_width), op, wide
-                    )
-                    state = combine(state, message, edge, reduce)
+                state = _reduce_edges(state, low, high, column, operands, False, reduce)
             if count > share:
-                slot = 2 * tile.block_idx() + (row >= first)
-                tile.copy_out(batch * rows + row + 1, row_of(piece_rows, slot, 1), [0])
-                _store(state, 1, pieces, piece_args, (slot, width, column), edges, "sum", empty)
+                slot = int(row >= first)
+                tile.copy_out(batch * rows + row + 1, table_of(piece_rows, block, 2, 1), [slot, 0])
+                own = table_of(pieces, block, 2, width), table_of(piece_args, block, 2, width)
+                _store(state, 1, own, slot, column, edges, "sum", empty)
             else:
-                _store(state, count, out, arg, (batch * rows + row, width, column), edges, reduce, empty)
+                if width > 1:
+                    prefetch_stream(results[0], row, column, chunk)
+                _store(state, count, results, row, column, edges, reduce, empty)
 
 
 @tile.jit
-def _load(pieces: Any, piece_args: Any, slot: Any, width: Any, column: Any, chunk: Any) -> Any:
-    values = tile.copy_in(row_of(pieces, slot, width), [column], [chunk])
-    return values, None if piece_args is None else tile.copy_in(row_of(piece_args, slot, width), [column], [chunk])
+def _load(tables: Any, slot: Any, column: Any, chunk: Any) -> Any:
+    values, positions = tables
+    return load_row(values, slot, column, chunk), None if positions is None else load_row(positions, slot, column, chunk)
 
 
 @tile.jit
@@ -162,13 +171,16 @@ def _join(
     owners, slot = tile.global_tensor(piece_rows, [slots]), 2 * tile.block_idx() + 1
     owner = entry(owners, slot)
     if owner:
-        ptr = tile.global_tensor(ptrs + ((owner - 1) // rows * ptr_stride + (owner - 1) % rows), [2])
+        batch, row = (owner - 1) // rows, (owner - 1) % rows
+        ptr = tile.global_tensor(ptrs + batch * ptr_stride, [rows + 1])
+        tables = table_of(pieces, 0, slots, width), table_of(piece_args, 0, slots, width)
+        results = table_of(out, batch, rows, width), table_of(arg, batch, rows, width)
         for column in range(0, width, chunk):
-            state, following = _load(pieces, piece_args, slot, width, column, chunk), slot + 1
+            state, following = _load(tables, slot, column, chunk), slot + 1
             while following < slots and entry(owners, following) == owner:
-                values, positions = _load(pieces, piece_args, following, width, column, chunk)
+                values, positions = _load(tables, following, column, chunk)
                 state, following = combine(state, values, positions, reduce), following + 2
-            _store(state, entry(ptr, 1) - entry(ptr, 0), out, arg, (owner - 1, width, column), 0, reduce, "identity")
+            _store(state, entry(ptr, row + 1) - entry(ptr, row), results, row, column, 0, reduce, "identity")
 
 
 def reduce_segments(
@@ -195,8 +207,8 @@ def reduce_segments(
     if not out.size:
         check_range("indptr", ptr, edges + 1, must_ascend=True)
         return out, arg
-    share = max(tile.ceildiv(edges + rows, _MOST_PARTS), _LEAST_WORK // (width + 8), 16)
-    parts, chunk, stride = tile.ceildiv(edges + rows, share), chunk_of(width), (rows + 1) * (len(ptr) > 1)
+    share = max(ceil_div(edges + rows, _MOST_PARTS), _LEAST_WORK // (width + 8), 16)
+    parts, chunk, stride = ceil_div(edges + rows, share), chunk_of(width), (rows + 1) * (len(ptr) > 1)
     slots, wide = 2 * parts * batches * (parts > 1), accumulator_dtype(dtype, reduce)
     owners, pieces = np.zeros(slots, np.int64), np.empty(slots * width, wide.numpy)
     piece_args = np.empty(slots * width, (INT32 if edges < INT32.highest else INT64).numpy) if with_arg else None

@@ -125,7 +125,7 @@ class Expressions(ABC):
 
     def visit_Subscript(self, node: ast.Subscript) -> Any:
         owner, index = self.visit(node.value), self.visit(node.slice)
-        if isinstance(owner, Value | tuple | list | dict | str | range | np.ndarray):
+        if isinstance(owner, Value | GlobalTensor | tuple | list | dict | str | range | np.ndarray):
             return _plain(operator.getitem(owner, index))
         return _plain(self.captures.read((id(owner), frozen(index)), partial(operator.getitem, owner, index)))
 

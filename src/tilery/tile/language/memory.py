@@ -34,6 +34,18 @@ def _advanced(address: GlobalAddress, offset: Any) -> GlobalAddress:
     return GlobalAddress(address.buffer, address.start + step, address.count - step)
 
 
+@method()
+def _indexed(tensor: GlobalTensor, index: Any) -> GlobalTensor:
+    """One entry of the first axis. It costs a single check, where a new `global_tensor` costs several."""
+    if len(tensor.sizes) < 2:
+        raise KernelError("only a global tensor of rank 2 or more can be indexed; read an element with copy_in")
+    position, (size, *rest), address = as_index(index, "a global tensor's index"), tensor.sizes, tensor.address
+    machine().check(build.within([position], [size]), "the index {0} is out of range for a size of {1}", position, size)
+    step = machine().scalar(machine().scalar(position, _SIZES) * tensor.strides[0], _SIZES)
+    start = GlobalAddress(address.buffer, address.start + step, address.count - step)
+    return GlobalTensor(start, tensor.shape[1:], tuple(rest), tensor.strides[1:])
+
+
 def global_tensor(ptr: GlobalAddress, shape: Sequence[Any]) -> GlobalTensor:
     """The elements at an address, seen with a shape whose sizes may be known only at run time."""
     if not isinstance(ptr, GlobalAddress):
