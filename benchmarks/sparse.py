@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import cache, partial
 from pathlib import Path
+from timeit import repeat, timeit
 
 import numpy as np
 import scipy.sparse
@@ -20,7 +21,7 @@ from tilery import gnn, scatter
 from tilery.runtime.timing import race
 
 WIDTHS = (1, 7, 16, 64, 256)
-MOST_ELEMENTS = 1 << 26
+MOST_ELEMENTS = 160_000_000
 """Of edges × features, which some peers hold twice."""
 ROUNDS = 5
 DATA = Path(os.environ.get("GRAPH_DATA", Path(__file__).parents[2] / "shared" / "data"))
@@ -66,6 +67,24 @@ def _graphs() -> list[Graph]:
     ]
 
 
+def _contenders(peers: dict[str, Call]) -> dict[str, Call]:
+    """Without those that are far behind in a trial, which would take most of the run."""
+    seconds = {name: timeit(peer, number=1) for name, peer in peers.items()}
+    seconds = {
+        name: min(repeat(peers[name], number=1, repeat=3)) if first < 0.05 else first for name, first in seconds.items()
+    }
+    return {name: peer for name, peer in peers.items() if seconds[name] <= 1.5 * min(seconds.values())}
+
+
+@cache
+def _pool() -> Tensor:
+    return torch.from_numpy(random(MOST_ELEMENTS))
+
+
+def _values(rows: int, width: int) -> Tensor:
+    return _pool()[: rows * width].view(rows, width)
+
+
 def _cases(make: Callable[[Graph, int, str], tuple[Call, dict[str, Call]]], reduce: str) -> Iterator[Contest]:
     """Each call follows a parallel torch operator, whose threads are then still awake."""
     noise = torch.zeros(1 << 16)
@@ -75,9 +94,9 @@ def _cases(make: Callable[[Graph, int, str], tuple[Call, dict[str, Call]]], redu
 
     for graph in _graphs():
         for width in WIDTHS:
-            if len(graph.sources) * width <= MOST_ELEMENTS * (3 if graph.name == "10M" else 1):
+            if len(graph.sources) * width <= MOST_ELEMENTS:
                 own, peers = make(graph, width, reduce)
-                timed = {name: between(peer) for name, peer in peers.items()}
+                timed = {name: between(peer) for name, peer in _contenders(peers).items()}
                 yield Contest(f"{graph.name} × {width}", between(own), timed)
 
 
@@ -92,7 +111,7 @@ def _unsorted_peers(src: Tensor, index: Tensor, nodes: int, reduce: str) -> dict
 
 
 def _segments(graph: Graph, width: int, reduce: str) -> tuple[Call, dict[str, Call]]:
-    src = torch.from_numpy(random(len(graph.targets), width))
+    src = _values(len(graph.targets), width)
     peers = _unsorted_peers(src, graph.targets, graph.nodes, reduce)
     if reduce == "sum" or graph.indptr.diff().all():  # its empty maximum is -inf
         peers["segment_reduce"] = lambda: torch.segment_reduce(src, reduce, offsets=graph.indptr, unsafe=True)
@@ -102,7 +121,7 @@ def _segments(graph: Graph, width: int, reduce: str) -> tuple[Call, dict[str, Ca
 
 
 def _spmm(graph: Graph, width: int, reduce: str) -> tuple[Call, dict[str, Call]]:
-    x, ones = torch.from_numpy(random(graph.nodes, width)), torch.ones(len(graph.sources))
+    x, ones = _values(graph.nodes, width), torch.ones(len(graph.sources))
     matrix = torch.sparse_csr_tensor(graph.indptr, graph.sources, ones, (graph.nodes,) * 2, check_invariants=False)
     peers: dict[str, Call] = {"torch.sparse": partial(torch.sparse.mm, matrix, x, "amax" if reduce == "max" else "sum")}
     if reduce == "sum":
@@ -112,7 +131,7 @@ def _spmm(graph: Graph, width: int, reduce: str) -> tuple[Call, dict[str, Call]]
 
 
 def _scatter(graph: Graph, width: int, reduce: str) -> tuple[Call, dict[str, Call]]:
-    src, index = torch.from_numpy(random(len(graph.targets), width)), graph.edge_index[1]
+    src, index = _values(len(graph.targets), width), graph.edge_index[1]
     peers = _unsorted_peers(src, index, graph.nodes, reduce)
     if torch_scatter is not None:
         peers["torch_scatter"] = partial(torch_scatter.scatter, src, index, 0, None, graph.nodes, reduce)
@@ -123,7 +142,7 @@ def segments() -> None:
     for reduce in ("max", "sum"):
         compare(f"Segment {reduce}", partial(_cases, _segments, reduce), rounds=ROUNDS)
     graph = next(graph for graph in _graphs() if graph.name == "1M")
-    src = torch.from_numpy(random(len(graph.targets), 64))
+    src = _values(len(graph.targets), 64)
     for threads in (1, 2):
         use_threads(threads)
         calls = {reduce: partial(scatter.segment_csr, src, graph.indptr, reduce=reduce) for reduce in ("max", "sum")}
@@ -157,7 +176,7 @@ def training() -> None:
     from tilery.interop import pyg
 
     graph = _heavy_tailed("PubMed's size", 19_717, 88_648)
-    x, labels = torch.from_numpy(random(graph.nodes, 500)), torch.arange(graph.nodes) % 3
+    x, labels = _values(graph.nodes, 500), torch.arange(graph.nodes) % 3
 
     def epoch(layer: type, aggregation: str) -> Call:
         torch.manual_seed(0)

@@ -14,6 +14,7 @@ from tilery import scatter as S
 
 INDEX, INDPTR = torch.tensor([3, 0, 3, 1, 0, 3]), torch.tensor([1, 3, 3, 5])
 EDGES = torch.stack([torch.tensor([0, 1, 2, 2, 4, 5]), INDEX])
+EXAMPLE = str(Path(__file__).parents[2] / "examples" / "cora.py")
 
 
 def leaf(*shape, seed=0):
@@ -157,8 +158,19 @@ def test_fused_layers_equal_torch_geometrics(name, options, monkeypatch):
         edges[1, 0] = 5  # a sort that was kept must not be used again
 
 
+def test_the_example_reads_what_planetoid_gives(monkeypatch):
+    from torch_geometric import data, datasets
+
+    masks = {"train_mask": INDEX == 3, "test_mask": INDEX == 0}
+    graph = data.Data(torch.ones(6, 4), EDGES, y=INDEX, **masks)
+    monkeypatch.setattr(datasets, "Planetoid", lambda root, name: [graph])
+    loaded = runpy.run_path(EXAMPLE)["load"](None)
+    assert (loaded["train_idx"].tolist(), loaded["test_idx"].tolist()) == ([0, 2, 5], [1, 4])
+    assert torch.equal(loaded["x"], torch.full((6, 4), 0.25))
+
+
 def test_the_training_example_follows_plain_torch(tmp_path):
-    example = runpy.run_path(str(Path(__file__).parents[2] / "examples" / "cora.py"))
+    example = runpy.run_path(EXAMPLE)
     random, labels = np.random.default_rng(0), np.arange(120) % 3
     edges = random.integers(0, 40, (2, 600)) * 3 + random.integers(0, 3, 600)
     features = random.random((120, 24)) < 0.1 + 0.4 * (np.arange(24) % 3 == labels[:, None])

@@ -11,9 +11,21 @@ import numpy as np
 from tilery import tile
 from tilery.dtypes import INT32, INT64, Array
 from tilery.errors import KernelError
-from tilery.kernels.sparse.arrays import check_range, dense, element_type, new
 from tilery.ir.expressions import ceil_div
-from tilery.kernels.sparse.reducers import accumulator_dtype, chunk_of, combine, entry, finish, identity, load_row, store_row, table_of, prefetch_row, prefetch_stream
+from tilery.kernels.sparse.arrays import check_range, dense, element_type, new
+from tilery.kernels.sparse.reducers import (
+    accumulator_dtype,
+    chunk_of,
+    combine,
+    entry,
+    finish,
+    identity,
+    load_row,
+    prefetch_row,
+    prefetch_stream,
+    store_row,
+    table_of,
+)
 from tilery.target import host
 from tilery.tile import ConstExpr
 
@@ -149,7 +161,9 @@ def _reduce(
 @tile.jit
 def _load(tables: Any, slot: Any, column: Any, chunk: Any) -> Any:
     values, positions = tables
-    return load_row(values, slot, column, chunk), None if positions is None else load_row(positions, slot, column, chunk)
+    return load_row(values, slot, column, chunk), None if positions is None else load_row(
+        positions, slot, column, chunk
+    )
 
 
 @tile.jit
