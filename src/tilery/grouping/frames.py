@@ -107,6 +107,12 @@ class _OnHost(Frame):
         return self._kind(result, device="cpu")
 
 
+def torch_view(array: Any) -> Tensor:
+    """`from_numpy` is the faster way, but does not know bfloat16."""
+    torch = sys.modules["torch"]
+    return torch.from_dlpack(Ndarray(array)) if array.dtype.kind == "V" else torch.from_numpy(array)
+
+
 class _ViewingTorch(Frame):
     def take(self, value: Tensor) -> Any:
         try:
@@ -115,8 +121,7 @@ class _ViewingTorch(Frame):
             return super().take(value)
 
     def give(self, result: Any) -> Tensor:
-        torch = sys.modules["torch"]
-        return torch.from_dlpack(Ndarray(result)) if result.dtype.kind == "V" else torch.from_numpy(result)
+        return torch_view(result)
 
     def fill(self, out: Tensor, result: Any) -> Tensor:
         return out.copy_(self.give(result)) if hasattr(out, "copy_") else super().fill(out, result)

@@ -89,8 +89,9 @@ def along_dim(frame: Frame, src: Any, index: Any, dim: int) -> tuple[Layout, Any
     whole = frame.xp.broadcast_to(index.reshape(shape), src.shape)
     strides = frame.strides(whole)
     distinct = whole[tuple(slice(None) if place == axis or strides[place] else slice(1) for place in range(src.ndim))]
-    layout = Layout(frame, src.shape, axis, axis_last=math.prod(distinct.shape[axis + 1 :]) != 1)
-    if math.prod(distinct.shape[axis + 1 :]) != 1:
+    differs_by_feature = math.prod(distinct.shape[axis + 1 :]) != 1
+    layout = Layout(frame, src.shape, axis, axis_last=differs_by_feature)
+    if differs_by_feature:
         return layout, _batches(frame, frame.xp.moveaxis(distinct, axis, -1), (*layout.before, *layout.after))
     return layout, _batches(frame, distinct.reshape(distinct.shape[: axis + 1]), layout.before)
 

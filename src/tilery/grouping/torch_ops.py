@@ -9,21 +9,18 @@ import torch
 from torch import Tensor
 
 from tilery.arrays.interchange import as_array
-from tilery.arrays.ndarray import Ndarray
 from tilery.dtypes import DTYPES, DType
 from tilery.errors import ArgumentError
-from tilery.grouping.frames import Frame
+from tilery.grouping.frames import Frame, torch_view
 from tilery.kernels.sparse import pointers, scatters, segments
+from tilery.kernels.sparse.reducers import EXTREMES
 
 _DTYPES = {getattr(torch, name): dtype for name, dtype in DTYPES.items()}
-_EXTREMES = ("max", "min")
 
 
 def _operator(name: str, schema: str, kernel: Callable[..., Any], fake: Callable[..., Any]) -> Any:
     def tensor(array: Any) -> Tensor:
-        if array is None:
-            return torch.empty(0, dtype=torch.int64)
-        return torch.from_dlpack(Ndarray(array)) if array.dtype.kind == "V" else torch.from_numpy(array)
+        return torch.empty(0, dtype=torch.int64) if array is None else torch_view(array)
 
     def run(*given: Any) -> Any:
         result = kernel(*(as_array(each, name) if isinstance(each, Tensor) else each for each in given))
@@ -97,7 +94,7 @@ class TorchFrame(Frame):
         return _add(first, second)
 
     def scatter_rows(self, src: Tensor, index: Tensor, rows: int, reduce: str, empty: str, with_arg: bool) -> Any:
-        return _scatter(src, index, rows, reduce, empty, with_arg or (reduce in _EXTREMES and self.needs_gradient(src)))
+        return _scatter(src, index, rows, reduce, empty, with_arg or (reduce in EXTREMES and self.needs_gradient(src)))
 
     def gather_rows(self, src: Tensor, index: Tensor, pads: bool) -> Any:
         return _gather(src, index, pads)
@@ -115,7 +112,7 @@ class TorchFrame(Frame):
         back: Any = (None,) * 3,
     ) -> Any:
         """`back` is the transposed structure, if the caller has it."""
-        with_arg = with_arg or (reduce in _EXTREMES and (self.needs_gradient(x) or self.needs_gradient(rhs)))
+        with_arg = with_arg or (reduce in EXTREMES and (self.needs_gradient(x) or self.needs_gradient(rhs)))
         return _reduce(ptr, indices, x, rhs, op, reduce, empty, with_arg, *back)
 
     def expand_pointers(self, ptr: Tensor, edges: int) -> Any:
@@ -183,7 +180,7 @@ def _gather_gradient(ctx: Any, gradient: Tensor) -> Any:
 
 def _scatter_gradient(ctx: Any, gradient: Tensor, _: Any) -> Any:
     (src, index, *_, arg), reduce, rows = ctx.saved_tensors, ctx.options[0], gradient.shape[1]
-    if reduce in _EXTREMES:
+    if reduce in EXTREMES:
         return _to_extremes(gradient, arg, index.shape[1]), *[None] * 5
 
     def over_group(values: Tensor, how: str) -> Any:
@@ -221,7 +218,7 @@ def _reduction_gradient(ctx: Any, gradient: Tensor, _: Any) -> Any:
     x_shape, rhs_shape = ctx.shapes[2:4]
     edges = rhs_shape[1] if indices is None else indices.shape[0]
     wanted, for_x, for_rhs = ctx.needs_input_grad[2:4], None, None
-    if reduce in _EXTREMES and edges:
+    if reduce in EXTREMES and edges:
         source = (
             None
             if indices is None

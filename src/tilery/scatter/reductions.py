@@ -8,9 +8,9 @@ from tilery.errors import ArgumentError
 from tilery.graph.operator import documented
 from tilery.grouping import layouts
 from tilery.grouping.frames import Frame, Tensor, enter
+from tilery.kernels.sparse.reducers import EXTREMES
 
 _SEGMENT_REDUCERS = ("sum", "add", "mean", "min", "max")
-_EXTREMES = ("min", "max")
 
 
 def _reducer(reduce: str, legal: tuple[str, ...] = _SEGMENT_REDUCERS) -> str:
@@ -35,7 +35,7 @@ def _grouped(
     xp, before = frame.xp, layout.flat(frame.snapshot(before))
     values, arg = run(layout.flat(src), "sum" if reduce.startswith("mean") else reduce, "identity", with_arg)
     with frame.quiet():
-        if reduce in _EXTREMES:
+        if reduce in EXTREMES:
             stays = (values <= before if reduce == "max" else values >= before) | (before != before)
             values, arg = xp.where(stays, before, values), xp.where(stays, index.shape[1], arg) if with_arg else None
         else:
@@ -110,7 +110,7 @@ def segment_csr(src: Tensor, indptr: Tensor, out: Tensor = None, reduce: str = "
 
 def named_forms(reduce: str) -> tuple[Callable[..., Any], ...]:
     """`scatter_<reduce>`, `segment_<reduce>_coo` and `segment_<reduce>_csr`."""
-    how, with_arg = "sum" if reduce == "add" else reduce, reduce in _EXTREMES
+    how, with_arg = "sum" if reduce == "add" else reduce, reduce in EXTREMES
 
     def unsorted(src: Tensor, index: Tensor, dim: int = -1, out: Tensor = None, dim_size: int | None = None) -> Any:
         return _scatter(src, index, dim, out, dim_size, how, with_arg)

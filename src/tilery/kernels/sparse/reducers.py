@@ -12,6 +12,9 @@ from tilery.target import CACHE_LINE
 
 MAX_CHUNK = 256
 """The most features that are reduced at once, so that they stay in registers."""
+AHEAD = 16
+"""Edges between the prefetch of a row and its use."""
+EXTREMES = ("max", "min")
 _STREAM_BYTES = 2048
 _TOP_EXPONENTS = {"float16": 15, "bfloat16": 127, "float32": 127, "float64": 1023}
 
@@ -55,6 +58,12 @@ def prefetch_row(table: Any, row: Any, column: Any, chunk: Any) -> None:
 
 
 @tile.jit
+def prefetch_indexed(table: Any, index: Any, edge: Any, column: Any, chunk: Any) -> None:
+    """The row that a later edge will name."""
+    prefetch_row(table, entry(index, min(edge + AHEAD, index.shape[0] - 1)), column, chunk)
+
+
+@tile.jit
 def prefetch_stream(table: Any, row: Any, column: Any, chunk: Any) -> None:
     """For rows that are taken in order. The hardware is slow to follow masked accesses, and stops at each page."""
     tile.prefetch(table, [row + tile.ceildiv(_STREAM_BYTES, table.shape[1] * table.dtype.size), column], [1, chunk])
@@ -72,7 +81,7 @@ def combine(state: Any, values: Any, position: Any, reduce: Any) -> Any:
     best, place = state
     if reduce == "mul":
         return best * values, None
-    if reduce not in ("max", "min"):
+    if reduce not in EXTREMES:
         return best + values, None
     if place is None:
         # In this order the test for NaN does not wait for the step before.
@@ -84,7 +93,7 @@ def combine(state: Any, values: Any, position: Any, reduce: Any) -> Any:
 @tile.jit
 def finish(values: Any, count: Any, reduce: Any, empty: Any, dtype: Any) -> Any:
     """`empty` is what the extreme of nothing is: "zero", the "lowest" finite value, or the "identity"."""
-    if reduce in ("max", "min") and empty != "identity":
+    if reduce in EXTREMES and empty != "identity":
         lowest = -(2 - dtype.epsilon) * 2.0 ** _TOP_EXPONENTS[dtype.name] if dtype.is_float else dtype.lowest
         return tile.where(count == 0, lowest if empty == "lowest" else 0, values)
     if reduce not in ("mean", "mean_floor"):

@@ -8,11 +8,13 @@ from typing import Any
 import numpy as np
 
 from tilery import config, tile
-from tilery.dtypes import INT32, INT64, Array
+from tilery.dtypes import INT32, INT64, Array, DType
 from tilery.errors import KernelError
 from tilery.ir.expressions import ceil_div
 from tilery.kernels.sparse.arrays import check_range, dense, element_type, new
 from tilery.kernels.sparse.reducers import (
+    AHEAD,
+    EXTREMES,
     accumulator_dtype,
     chunk_of,
     combine,
@@ -20,6 +22,7 @@ from tilery.kernels.sparse.reducers import (
     finish,
     identity,
     load_row,
+    prefetch_indexed,
     prefetch_row,
     prefetch_stream,
     store_row,
@@ -30,7 +33,7 @@ from tilery.tile import ConstExpr
 
 _QUEUE = 2048
 """Edges that a block looks through at a time for those that are its own."""
-_AHEAD = 16
+_ELEMENTWISE_TILE = 4096
 _BLOCK_ELEMENTS = 1 << 15
 _WORTH_SHARING = 1 << 18
 
@@ -59,7 +62,7 @@ def _absorb_own(index: Any, tables: Any, queue: Any, owner: Any, owners: Any, ch
             tile.copy_out(place, queue, [count])
             count += (entry(index, first + place) >> 3) & (owners - 1) == owner
         for place in range(count):
-            edge, later = first + entry(queue, place), first + entry(queue, min(place + _AHEAD, count - 1))
+            edge, later = first + entry(queue, place), first + entry(queue, min(place + AHEAD, count - 1))
             prefetch_row(tables[0], later, 0, chunk)
             prefetch_row(tables[1], entry(index, later), 0, chunk)
             _absorb(edge, entry(index, edge), tables, chunk, reduce)
@@ -97,7 +100,7 @@ def _scatter(
     elif is_far:
         for edge in range(edges):
             prefetch_stream(tables[0], edge, 0, chunk)
-            prefetch_row(tables[1], entry(index, min(edge + _AHEAD, edges - 1)), 0, chunk)
+            prefetch_indexed(tables[1], index, edge, 0, chunk)
             _absorb(edge, entry(index, edge), tables, chunk, reduce)
     else:
         for edge in range(edges):
@@ -123,7 +126,7 @@ def _finish(
     counts = tile.global_tensor(counts, [rows])
     for row in range(tile.block_idx() * share, min(rows, (tile.block_idx() + 1) * share)):
         count = entry(counts, row)
-        if count == 0 or reduce not in ("max", "min"):
+        if count == 0 or reduce not in EXTREMES:
             for column in range(0, width, chunk):
                 values = load_row(totals, row, column, chunk)
                 store_row(finish(values, count, reduce, empty, totals.dtype), totals, row, column)
@@ -158,18 +161,22 @@ def _gather(
 @tile.jit
 def _elementwise(first: Any, second: Any, out: Any, size: int) -> None:
     """The sum, or with no second operand, a conversion."""
-    at = [tile.block_idx() * 4096]
-    values = tile.copy_in(tile.global_tensor(first, [size]), at, [4096])
+    at, shape = [tile.block_idx() * _ELEMENTWISE_TILE], [_ELEMENTWISE_TILE]
+    values = tile.copy_in(tile.global_tensor(first, [size]), at, shape)
     if second is not None:
-        values = values + tile.copy_in(tile.global_tensor(second, [size]), at, [4096])
+        values = values + tile.copy_in(tile.global_tensor(second, [size]), at, shape)
     tile.copy_out(values, tile.global_tensor(out, [size]), at)
 
 
-def add(first: Array, second: Array) -> Array:
-    out = new(first.shape, element_type(first.dtype))
+def _sum_as(dtype: DType, first: Array, second: Array | None) -> Array:
+    out = new(first.shape, dtype)
     if out.size:
-        _elementwise[ceil_div(out.size, 4096)](dense(first), dense(second), out, out.size)
+        _elementwise[ceil_div(out.size, _ELEMENTWISE_TILE)](dense(first), dense(second), out, out.size)
     return out
+
+
+def add(first: Array, second: Array) -> Array:
+    return _sum_as(element_type(first.dtype), first, second)
 
 
 def scatter_rows(
@@ -204,10 +211,7 @@ def scatter_rows(
         _finish[ceil_div(counts.size, share)](
             totals, counts, arg, counts.size, edges, share, width, chunk, reduce, empty
         )
-    if wide is dtype:
-        return totals, arg
-    _elementwise[ceil_div(totals.size, 4096)](totals, None, out := new(shape, dtype), totals.size)
-    return out, arg
+    return totals if wide is dtype else _sum_as(dtype, totals, None), arg
 
 
 def gather_rows(src: Array, index: Array, pads: bool) -> Array:

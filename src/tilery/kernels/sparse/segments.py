@@ -14,6 +14,7 @@ from tilery.errors import KernelError
 from tilery.ir.expressions import ceil_div
 from tilery.kernels.sparse.arrays import check_range, dense, element_type, new
 from tilery.kernels.sparse.reducers import (
+    AHEAD,
     accumulator_dtype,
     chunk_of,
     combine,
@@ -21,7 +22,7 @@ from tilery.kernels.sparse.reducers import (
     finish,
     identity,
     load_row,
-    prefetch_row,
+    prefetch_indexed,
     prefetch_stream,
     store_row,
     table_of,
@@ -30,8 +31,6 @@ from tilery.target import host
 from tilery.tile import ConstExpr
 
 _MOST_PARTS, _LEAST_WORK = 256, 1 << 16
-_AHEAD = 16
-"""Edges between the prefetch of a row and its use."""
 _RUN = 16
 """Edges of one feature that are loaded as a vector, so that the length of a short row costs no branch."""
 
@@ -53,7 +52,7 @@ def _message(edge: Any, column: Any, chunk: Any, operands: Any, is_far: Any) -> 
     if op != "copy_rhs":
         source = entry(indices, edge)
         if is_far:
-            prefetch_row(x, entry(indices, min(edge + _AHEAD, indices.shape[0] - 1)), column, chunk)
+            prefetch_indexed(x, indices, edge, column, chunk)
         left = load_row(x, source, column, chunk).to(wide)
         if op == "copy_lhs":
             return left
@@ -78,7 +77,7 @@ def _reduce_edges(state: Any, low: Any, high: Any, column: Any, operands: Any, i
 def _reduce_runs(values: Any, low: Any, high: Any, start: Any, reduce: Any, wide: Any) -> Any:
     lanes = tile.full([_RUN], start, wide)
     for edge in range(low, high, _RUN):
-        tile.prefetch(values, [edge + _AHEAD * _RUN])
+        tile.prefetch(values, [edge + AHEAD * _RUN])
         run = tile.copy_in(values, [edge], [_RUN], real_shape=[high - edge], pad_value=start)
         lanes, _ = combine((lanes, None), run.to(wide), None, reduce)
     fold = tile.reduce_max if reduce == "max" else tile.reduce_min if reduce == "min" else tile.reduce_sum
