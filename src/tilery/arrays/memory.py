@@ -40,7 +40,8 @@ def aligned_copy(array: Array, what: str) -> Array:
 
 def is_dense(array: Array) -> bool:
     """Whether compiled code can use it in place."""
-    return array.flags.c_contiguous and array.flags.aligned and array.dtype.isnative
+    flags = array.flags
+    return flags.c_contiguous and flags.aligned and array.dtype.isnative
 
 
 def count_while_alive(array: Array) -> None:

@@ -46,7 +46,7 @@ class Adjacency:
         """As the function, with `rhs` in the order of `edge_index`. The transposition for gradients is made once."""
         if x is not None and (shape := x.shape if hasattr(x, "shape") else np.shape(x))[:1] != (self.num_sources,):
             raise ArgumentError(f"x needs a row for each of the {self.num_sources} sources, got {list(shape)}")
-        if rhs is not None:
+        if rhs is not None and op != "copy_lhs":
             frame, (values, order) = enter(rhs, self.order)
             if values.shape[:1] != order.shape:
                 raise ArgumentError(f"rhs needs a row for each of the {len(order)} edges, got {list(values.shape)}")

@@ -133,27 +133,29 @@ _NUMPY, _ON_NPU, _VIEWING_TORCH = Frame(), _OnNpu(), _ViewingTorch()
 def enter(*given: Tensor, needed: int = 2) -> tuple[Frame, list[Any]]:
     """The frame for these arguments, and each as that frame's array. All but the first `needed` may be None."""
     present = [value for value in given if value is not None]
-    if len(present) < len(given) and any(value is None for value in given[:needed]):
+    if needed and len(present) < len(given) and any(value is None for value in given[:needed]):
         raise ArgumentError("expected an array or a tensor, got None")
     frame = _frame_for(present)
-    return frame, [None if value is None else frame.take(value) for value in given]
+    take = frame.take
+    return frame, [None if value is None else take(value) for value in given]
 
 
 def _frame_for(values: list[Tensor]) -> Frame:
     """The first value decides the kind of the result, unless torch must see the operation."""
     if torch := sys.modules.get("torch"):
         is_recording = torch.compiler.is_compiling() or torch._C._is_tracing()
-        forward = torch.autograd.forward_ad
+        forward, tensor = torch.autograd.forward_ad, torch.Tensor
+        may_be_dual = forward._current_level >= 0
         for value in values:
-            if not isinstance(value, torch.Tensor):
+            if not isinstance(value, tensor):
                 continue
-            if forward._current_level >= 0 and forward.unpack_dual(value).tangent is not None:
+            if may_be_dual and forward.unpack_dual(value).tangent is not None:
                 raise ArgumentError("the graph operators have no forward-mode gradients")
             if is_recording or not value.is_cpu or (value.requires_grad and torch.is_grad_enabled()):
                 from tilery.grouping.torch_ops import TorchFrame
 
                 return TorchFrame(value.device)
-        if isinstance(values[0], torch.Tensor):
+        if isinstance(values[0], tensor):
             return _VIEWING_TORCH
     if isinstance(values[0], NpuTensor):
         return _ON_NPU if values[0].device == "npu" else _OnHost(type(values[0]))

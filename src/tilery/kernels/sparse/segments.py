@@ -4,12 +4,13 @@ Blocks take equal shares of the edges and rows counted together. A row that is l
 in pieces, which a second kernel joins in order.
 """
 
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
 
 from tilery import tile
-from tilery.dtypes import INT32, INT64, Array
+from tilery.dtypes import FLOAT32, INT32, INT64, Array, DType
 from tilery.errors import KernelError
 from tilery.ir.expressions import ceil_div
 from tilery.kernels.sparse.arrays import check_range, dense, element_type, new
@@ -31,8 +32,9 @@ from tilery.target import host
 from tilery.tile import ConstExpr
 
 _MOST_PARTS, _LEAST_WORK = 256, 1 << 16
-_RUN = 16
+_RUN = max(8, host().lanes(FLOAT32))
 """Edges of one feature that are loaded as a vector, so that the length of a short row costs no branch."""
+_CHAINS = 4
 
 
 @tile.jit
@@ -74,6 +76,22 @@ def _reduce_edges(state: Any, low: Any, high: Any, column: Any, operands: Any, i
 
 
 @tile.jit
+def _reduce_piece(state: Any, low: Any, high: Any, column: Any, operands: Any, reduce: Any) -> Any:
+    """Narrow messages go into several partial results, since each step of one would wait for the last."""
+    chunk = state[0].shape[0]
+    if state[1] is None and chunk <= 2 * _RUN:
+        partials, rounds = [state] * _CHAINS, max(high - low, 0) // _CHAINS
+        for turn in range(rounds):
+            edge = low + turn * _CHAINS
+            messages = [_message(edge + each, column, chunk, operands, chunk > 1) for each in range(_CHAINS)]
+            partials = [combine(partials[each], messages[each], None, reduce) for each in range(_CHAINS)]
+        for partial in partials:
+            state = combine(state, partial[0], None, reduce)
+        low += rounds * _CHAINS
+    return _reduce_edges(state, low, high, column, operands, True, reduce)
+
+
+@tile.jit
 def _reduce_runs(values: Any, low: Any, high: Any, start: Any, reduce: Any, wide: Any) -> Any:
     lanes = tile.full([_RUN], start, wide)
     for edge in range(low, high, _RUN):
@@ -90,6 +108,30 @@ def _store(state: Any, count: Any, tables: Any, row: Any, column: Any, edges: An
     store_row(finish(values, count, reduce, empty, out.dtype), out, row, column)
     if positions is not None:
         store_row(tile.where(count == 0, edges, positions), arg, row, column)
+
+
+@tile.jit
+def _start(low: Any, chunk: Any, start: Any, wide: Any, positions: Any) -> Any:
+    return tile.full([chunk], start, wide), None if positions is None else tile.full([chunk], low, positions.dtype)
+
+
+@tile.jit
+def _short_rows(ptr: Any, first: Any, last: Any, results: Any, operands: Any, flat: Any, is_far: Any, how: Any) -> None:
+    (edges, chunk, reduce, empty, start, positions), width, wide = how, results[0].shape[1], operands[-1]
+    high = entry(ptr, first)
+    tile.device_assert(high >= 0)
+    for row in range(first, last):
+        low, high = high, entry(ptr, row + 1)
+        tile.device_assert((low <= high) & (high <= edges))
+        for column in range(0, width, chunk):
+            state = _start(low, chunk, start, wide, positions)
+            if flat is None:
+                state = _reduce_edges(state, low, high, column, operands, is_far, reduce)
+            elif low < high:
+                state = _reduce_runs(flat, low, high, start, reduce, wide)
+            if width > 1:
+                prefetch_stream(results[0], row, column, chunk)
+            _store(state, high - low, results, row, column, edges, reduce, empty)
 
 
 @tile.jit
@@ -129,32 +171,28 @@ def _reduce(
     tile.device_assert((entry(ptr, 0) >= 0) & (entry(ptr, 0) <= edges))
     first = 0 if part == 0 else _first_row(ptr, rows, part * share)
     last = rows if part == parts - 1 else _first_row(ptr, rows, (part + 1) * share)
+    # Only the row before a block's own, and its last, can be longer than a share.
+    whole = last - (last > first and entry(ptr, last) - entry(ptr, last - 1) > share)
+    how = edges, chunk, reduce, empty, start, piece_args
+    if x is not None and is_far:  # two loops, so that neither tests it
+        _short_rows(ptr, first, whole, results, operands, flat, True, how)
+    else:
+        _short_rows(ptr, first, whole, results, operands, flat, False, how)
     inherits = first > 0 and entry(ptr, first) - entry(ptr, first - 1) > share
-    for row in range(first - inherits, last):
-        low, high = entry(ptr, row), entry(ptr, row + 1)
+    for slot in range(1 - inherits, 1 + (whole < last)):
+        row = whole if slot else first - 1
+        low, high, mine = entry(ptr, row), entry(ptr, row + 1), entry(ptr, 0) + part * share - row
         tile.device_assert((low >= 0) & (low <= high) & (high <= edges))
-        count = high - low
-        if count > share:
-            mine = entry(ptr, 0) + part * share - row
-            low, high = max(low, mine), min(high, mine + share)
+        low, high = max(low, mine), min(high, mine + share)
+        tile.copy_out(batch * rows + row + 1, table_of(piece_rows, block, 2, 1), [slot, 0])
         for column in range(0, width, chunk):
-            state = tile.full([chunk], start, wide), None if arg is None else tile.full([chunk], low, piece_args.dtype)
+            state = _start(low, chunk, start, wide, piece_args)
             if is_flat:
-                if count:
-                    state = _reduce_runs(flat, low, high, start, reduce, wide)
-            elif x is not None and is_far:  # two loops, so that neither tests it
-                state = _reduce_edges(state, low, high, column, operands, True, reduce)
+                state = _reduce_runs(flat, low, high, start, reduce, wide)
             else:
-                state = _reduce_edges(state, low, high, column, operands, False, reduce)
-            if count > share:
-                slot = int(row >= first)
-                tile.copy_out(batch * rows + row + 1, table_of(piece_rows, block, 2, 1), [slot, 0])
-                own = table_of(pieces, block, 2, width), table_of(piece_args, block, 2, width)
-                _store(state, 1, own, slot, column, edges, "sum", empty)
-            else:
-                if width > 1:
-                    prefetch_stream(results[0], row, column, chunk)
-                _store(state, count, results, row, column, edges, reduce, empty)
+                state = _reduce_piece(state, low, high, column, operands, reduce)
+            own = table_of(pieces, block, 2, width), table_of(piece_args, block, 2, width)
+            _store(state, 1, own, slot, column, edges, "sum", empty)
 
 
 @tile.jit
@@ -196,6 +234,16 @@ def _join(
             _store(state, entry(ptr, row + 1) - entry(ptr, row), results, row, column, 0, reduce, "identity")
 
 
+@lru_cache(256)
+def _division(rows: int, edges: int, width: int, dtype: DType, reduce: str) -> tuple[int, int, int, DType, float]:
+    """A block's share, the blocks of a batch, the features of a chunk, and the accumulator's dtype and start."""
+    share, wide = (
+        max(ceil_div(edges + rows, _MOST_PARTS), _LEAST_WORK // (width + 8), 16),
+        accumulator_dtype(dtype, reduce),
+    )
+    return share, ceil_div(edges + rows, share), chunk_of(width), wide, identity(wide, reduce)
+
+
 def reduce_segments(
     ptr: Array,
     indices: Array | None,
@@ -220,18 +268,17 @@ def reduce_segments(
     if not out.size:
         check_range("indptr", ptr, edges + 1, must_ascend=True)
         return out, arg
-    share = max(ceil_div(edges + rows, _MOST_PARTS), _LEAST_WORK // (width + 8), 16)
-    parts, chunk, stride = ceil_div(edges + rows, share), chunk_of(width), (rows + 1) * (len(ptr) > 1)
-    slots, wide = 2 * parts * batches * (parts > 1), accumulator_dtype(dtype, reduce)
+    share, parts, chunk, wide, start = _division(rows, edges, width, dtype, reduce)
+    slots, stride = 2 * parts * batches * (parts > 1), (rows + 1) * (len(ptr) > 1)
     owners, pieces = np.zeros(slots, np.int64), np.empty(slots * width, wide.numpy)
     piece_args = np.empty(slots * width, (INT32 if edges < INT32.highest else INT64).numpy) if with_arg else None
-    ptr, is_far = dense(ptr), x is not None and x.nbytes > host().l2_bytes
+    ptr, is_far = dense(ptr), x is not None and width > 1 and x.nbytes > host().l2_bytes
     try:
         _reduce[batches * parts](
-            *(ptr, dense(indices), dense(x), dense(rhs), out, arg, owners, pieces, piece_args),
-            *(rows, edges, 0 if x is None else len(x), stride, parts, share, is_far),
-            *(width, chunk, 0 if rhs is None else rhs.shape[-1], op, reduce, empty, identity(wide, reduce)),
-        )
+            ptr, dense(indices), dense(x), dense(rhs), out, arg, owners, pieces, piece_args,
+            rows, edges, 0 if x is None else len(x), stride, parts, share, is_far,
+            width, chunk, 0 if rhs is None else rhs.shape[-1], op, reduce, empty, start,
+        )  # fmt: skip
     except KernelError:
         check_range("indptr", ptr, edges + 1, must_ascend=True)
         if indices is not None and x is not None:
