@@ -6,7 +6,7 @@ import numpy as np
 import threadpoolctl
 import torch
 
-from benchmarks import convolution, gemm, npu, operators, overheads, sparse, tiles, weights
+from benchmarks import backends, convolution, gemm, npu, operators, overheads, sparse, tiles, weights
 from benchmarks.report import console
 from tilery.target import host
 
@@ -16,6 +16,8 @@ SUITES = {
     "fused": gemm.fused_layers,
     "conv": convolution.resnet50,
     "operators": operators.breadth,
+    "backends": backends.one_schedule,
+    "c": backends.c_against_llvm,
     "overheads": overheads.run,
     "weights": weights.run,
     "npu": npu.run,

@@ -9,6 +9,7 @@ import torch.nn.functional as F
 
 import tilery
 import tilery.op as O
+from benchmarks.gemm_schedule import schedule_by_hand
 from benchmarks.report import Contest, compare, graph_of, random
 from tilery.backends.llvm import Backend
 
@@ -25,6 +26,7 @@ TRANSFORMER = [
 SHORT = [(1, 768, 768), (1, 1000, 2048), (1, 4096, 4096), (8, 768, 768), (8, 3072, 768), (8, 1021, 509)]
 SHORT += [(16, 1536, 384), (32, 768, 768), (49, 512, 2048), (49, 2048, 512)]
 NARROW = [(3136, 64, 576), (768, 1, 768)]
+SHAPES = SQUARE + PRIME + TRANSFORMER + SHORT + NARROW
 
 
 def product(m: int, n: int, k: int, build=tilery.compile) -> Contest:
@@ -36,20 +38,13 @@ def product(m: int, n: int, k: int, build=tilery.compile) -> Contest:
 
 
 def default_schedules() -> None:
-    shapes = SQUARE + PRIME + TRANSFORMER + SHORT + NARROW
-    compare("GEMM, M×N×K", lambda: (product(*shape) for shape in shapes))
+    compare("GEMM, M×N×K", lambda: (product(*shape) for shape in SHAPES))
 
 
 def _by_hand(graph: tilery.Graph) -> tilery.Module:
     backend = Backend(graph)
     s = backend.get_scheduler()
-    s.tile("i", {"i1": 6})
-    s.tile("j", {"j1": 128, "j2": 16})
-    s.tile("k", {"k1": 256})
-    s.interchange(["j", "k", "i", "j1", "k1", "i1", "j2"])
-    s.pack_at("k", 1)
-    s.unroll({"i1": 6})
-    s.vectorize(["j2"])
+    schedule_by_hand(s)
     s.parallelize(["j"])
     return backend.get_compiler().compile(s.schedule())
 

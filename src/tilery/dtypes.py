@@ -139,3 +139,17 @@ def promote(first: DType, second: DType) -> DType:
         return FLOAT32
     result = promote(FLOAT16, other)
     return BFLOAT16 if result is FLOAT16 else result
+
+
+def carrier(dtype: DType) -> DType:
+    """What holds such a value in generated code, where a narrow float is its bits."""
+    return INT64 if dtype is INDEX else UINT16 if dtype.is_narrow_float else dtype
+
+
+def stored(dtype: DType) -> DType:
+    """What holds it in memory, where any byte but 0 is true."""
+    return UINT8 if dtype is BOOL else carrier(dtype)
+
+
+def integer_like(dtype: DType, *, signed: bool) -> DType:
+    return DTYPES[f"{'' if signed else 'u'}int{dtype.bits}"]

@@ -10,14 +10,15 @@ bytes of each argument.
 from enum import IntEnum
 from typing import TypeAlias
 
-from tilery.errors import KernelAssertionError, KernelBoundsError, KernelError
+from tilery.errors import AllocationError, KernelAssertionError, KernelBoundsError, TileryError
 
 EVENT_WORDS = 4
 LOG_HEADER = ("used bytes", "capacity", "address of the events")
 RECORD_HEADER = ("failed check, from 1", "its first value", "its second value")
 
-Failure: TypeAlias = tuple[bool, str, str]
-"""Whether a check is a user's assertion; a template for its two values; and text to follow as it is."""
+Failure: TypeAlias = tuple[int, str, str]
+"""The place of its error in `ERRORS`; a template for its two values; and text to follow as it is."""
+ERRORS = (KernelBoundsError, KernelAssertionError, AllocationError)
 
 
 class EventKind(IntEnum):
@@ -29,6 +30,6 @@ class EventKind(IntEnum):
     COPY_OUT = 4
 
 
-def error_of(failure: Failure, first: int, second: int) -> KernelError:
-    is_assertion, template, text = failure
-    return (KernelAssertionError if is_assertion else KernelBoundsError)(template.format(first, second) + text)
+def error_of(failure: Failure, first: int, second: int) -> TileryError:
+    kind, template, text = failure
+    return ERRORS[kind](template.format(first, second) + text)

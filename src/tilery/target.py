@@ -30,8 +30,12 @@ class Target:
         return _architecture(self.triple)
 
     @property
+    def has_mask_registers(self) -> bool:
+        return "avx512vl" in self.features
+
+    @property
     def vector_bytes(self) -> int:
-        return 64 if "avx512vl" in self.features else 32 if "avx" in self.features else 16
+        return 64 if self.has_mask_registers else 32 if "avx" in self.features else 16
 
     @property
     def vector_registers(self) -> int:

@@ -1,11 +1,10 @@
 """Exported code, used from C with no Python in the process."""
 
-import shutil
 import subprocess
 
 import numpy as np
 import pytest
-from support.harness import graph_of, integers, skip_outside_ci
+from support.harness import graph_of, integers, program
 
 import tilery
 import tilery.op as O
@@ -30,7 +29,7 @@ int main(void) {
 
 @pytest.fixture
 def linker():
-    return shutil.which("cc") or skip_outside_ci("export needs a C toolchain, and cc is not on PATH")
+    return program("cc")
 
 
 def layer(name, weights=W):

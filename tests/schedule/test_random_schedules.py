@@ -11,8 +11,8 @@ from support.schedules import RandomSchedule
 
 import tilery
 from tilery.backends.llvm import Backend
+from tilery.codegen.llvm.generator import LLVM
 from tilery.ir import interpreter
-from tilery.passes import pipeline
 from tilery.schedule.program import lower_graph
 from tilery.target import target_for
 
@@ -66,7 +66,7 @@ def test_every_access_stays_inside_its_buffer_at_both_levels():
     for case, scheduler in small_cases(len(SEEDS) // 8):
         target = target_for("neoverse-n1" if case.expected.size % 2 else "skylake-avx512")
         lowered = lower_graph(case.graph, scheduler.schedule().plans, target)
-        for program in (lowered.program, pipeline.lower(lowered.program, target)):
+        for program in (lowered.program, LLVM.flat(lowered.program, target)):
             arrays = dict(zip(lowered.inputs, case.inputs, strict=True)) | lowered.constants
             arrays |= {
                 buffer: np.full(buffer.shape, 99, buffer.dtype.numpy) for buffer in lowered.outputs + lowered.derived

@@ -3,6 +3,7 @@
 import ctypes
 import mmap
 import os
+import shutil
 import subprocess
 import sys
 import textwrap
@@ -13,6 +14,7 @@ import pytest
 import tilery
 import tilery.op as O
 from tilery.backends.llvm import Backend
+from tilery.backends.registry import backend_named
 from tilery.target import target_for
 
 GUARD = 0xA5
@@ -141,6 +143,20 @@ def skip_outside_ci(reason):
     if os.environ.get("CI"):
         pytest.fail(reason)
     pytest.skip(reason)
+
+
+def backend_class(name):
+    """Skips if its compiler is not installed."""
+    backend = backend_named(name)
+    try:
+        assert (backend.translator or backend.generator).version
+    except tilery.CompileError as problem:
+        skip_outside_ci(str(problem))
+    return backend
+
+
+def program(name):
+    return shutil.which(name) or skip_outside_ci(f"{name} is not on PATH")
 
 
 def downloaded(repository, name="model.safetensors"):

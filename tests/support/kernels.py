@@ -13,7 +13,7 @@ import tilery.tile as asc2
 _files = itertools.count()
 
 
-def kernel_from(source, *, interpret=False, language=asc2, **names):
+def kernel_from(source, *, interpret=False, backend="llvm", language=asc2, **names):
     """The function `kernel` of that text, as a notebook would define it."""
     source, file = textwrap.dedent(source).lstrip("\n"), f"<cell {next(_files)}>"
     linecache.cache[file] = (len(source), None, source.splitlines(keepends=True), file)
@@ -26,7 +26,7 @@ def kernel_from(source, *, interpret=False, language=asc2, **names):
         **names,
     }
     exec(compile(source, file, "exec"), scope)
-    return asc2.jit(interpret=interpret)(scope["kernel"]) if language is asc2 else scope["kernel"]
+    return asc2.jit(interpret=interpret, backend=backend)(scope["kernel"]) if language is asc2 else scope["kernel"]
 
 
 def _window(tensor, offsets, shape, real_shape):

@@ -3,9 +3,23 @@
 import itertools
 
 
+class _OnlySupported:
+    """Drops the directives that the back end lacks, so that one seed gives every back end the same loops."""
+
+    def __init__(self, scheduler):
+        self._scheduler = scheduler
+
+    def has(self, name):
+        translator = self._scheduler.backend.translator
+        return translator is None or name in translator.primitives
+
+    def __getattr__(self, name):
+        return getattr(self._scheduler, name) if self.has(name) else lambda *arguments, **keywords: None
+
+
 class RandomSchedule:
     def __init__(self, random, scheduler, case, with_mesh=False):
-        self.random, self.scheduler = random, scheduler
+        self.random, self.scheduler = random, _OnlySupported(scheduler)
         node = next(node for node in case.graph.nodes.values() if node.name == "N")
         self.operands = len(node.inputs)
         self.numbers = itertools.count()
@@ -72,7 +86,7 @@ class RandomSchedule:
         free = len(names)
         while innermost and free and len(names) - free < 2 and self.chance(0.8 if free == len(names) else 0.2):
             cost = -(-trips[free - 1] // 8) if free == len(names) else trips[free - 1]
-            if copies * cost > 48:
+            if copies * cost > 48 or (reduces[free - 1] and not s.has("vectorize_reduction")):
                 break
             free, copies = free - 1, copies * cost
             s.vectorize_reduction(names[free], root) if reduces[free] else s.vectorize([names[free]], root)

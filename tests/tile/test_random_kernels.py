@@ -5,14 +5,19 @@ import random
 
 import numpy as np
 import pytest
-from support.harness import RUNNABLE_CPUS, Fenced, assert_matches, integers
+from support.harness import RUNNABLE_CPUS, Fenced, assert_matches, backend_class, integers
 from support.kernels import NUMPY, RandomKernel, kernel_from
 
 from tilery.dtypes import DTYPES
 
+SEEDS = range(int(os.environ.get("TEST_SEEDS", "130")))
 
-@pytest.mark.parametrize("seed", range(int(os.environ.get("TEST_SEEDS", "130"))))
-def test_a_random_kernel_equals_numpy(seed, monkeypatch):
+
+@pytest.mark.parametrize(
+    ("backend", "seed"), [*(("llvm", seed) for seed in SEEDS), *(("c", seed) for seed in SEEDS[::7])]
+)
+def test_a_random_kernel_equals_numpy(backend, seed, monkeypatch):
+    backend_class(backend)
     chance, dtype = random.Random(seed), list(DTYPES.values())[seed % len(DTYPES)].numpy
     case = RandomKernel(chance, dtype)
     print(case.source, case.numbers)
@@ -30,5 +35,5 @@ def test_a_random_kernel_equals_numpy(seed, monkeypatch):
 
     with np.errstate(all="ignore"):
         expected = run(kernel_from(case.source, language=NUMPY))
-    for interpret in (True, False):
-        assert_matches(run(kernel_from(case.source, interpret=interpret)[1]), expected)
+    for interpret in (True, False) if backend == "llvm" else (False,):
+        assert_matches(run(kernel_from(case.source, interpret=interpret, backend=backend)[1]), expected)

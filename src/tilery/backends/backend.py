@@ -3,21 +3,26 @@
 from __future__ import annotations
 
 import os
-from abc import ABC, abstractmethod
 from collections.abc import Sequence
 
 from tilery.backends.compiler import Compiler, Options
-from tilery.backends.generator import Generator
+from tilery.codegen.generator import Generator
+from tilery.codegen.llvm.generator import LLVM
 from tilery.errors import ArgumentError, brief
 from tilery.graph.graph import Graph
 from tilery.runtime.devices import Device, as_device
 from tilery.schedule.program import default_plans
 from tilery.schedule.scheduler import Schedule, Scheduler
+from tilery.schedule.translation import Translator
 from tilery.target import target_for
 
 
-class Backend(ABC):
-    """A graph, with the means to schedule and compile it through one code generator."""
+class Backend:
+    """A graph, with the means to schedule and compile it. Each module of `tilery.backends` has a subclass."""
+
+    generator: Generator = LLVM
+    translator: Translator | None = None
+    """For a compiler that makes the kernels' loops itself."""
 
     def __init__(self, graph: Graph) -> None:
         if not isinstance(graph, Graph):
@@ -28,17 +33,13 @@ class Backend(ABC):
     def graph(self) -> Graph:
         return self._graph
 
-    @property
-    @abstractmethod
-    def generator(self) -> Generator: ...
-
     def get_scheduler(self, nodes: Sequence[str] | None = None, default_node: str | None = None) -> Scheduler:
         """Schedules `default_node`, which is the last unless given, and any others in `nodes` or named as a root."""
         return Scheduler(self, nodes, default_node)
 
     def default_schedule(self, cpu: str = "native") -> Schedule:
         """The schedule that `tilery.compile` would use, to print or to start from."""
-        plans = default_plans(self._graph, target_for(cpu))
+        plans = default_plans(self._graph, target_for(cpu), self.translator)
         return Scheduler(self, list(plans)).starting_from(plans).schedule()
 
     def get_compiler(
@@ -59,4 +60,4 @@ class Backend(ABC):
         options = Options(
             shared_lib, executable, stem, print_source_ir, print_transformed_ir, print_assembly, as_device(device)
         )
-        return Compiler(self, self.generator, target_for(cpu), options)
+        return Compiler(self, target_for(cpu), options)

@@ -6,9 +6,9 @@ from functools import cached_property
 from pathlib import Path
 
 from tilery import config
-from tilery.backends.generator import Generator
 from tilery.codegen import cache
-from tilery.codegen.export import Bundle
+from tilery.codegen.export.interface import Bundle
+from tilery.codegen.generator import Generator
 from tilery.dtypes import as_dtype
 from tilery.graph.graph import Graph
 from tilery.graph.node import Node
@@ -17,13 +17,13 @@ from tilery.graph.types import buffer_for
 from tilery.ir.expressions import Buffer, static
 from tilery.ir.printer import program_text
 from tilery.ir.statements import Program
-from tilery.passes import pipeline
 from tilery.runtime.devices import Device
 from tilery.runtime.image import Image
 from tilery.runtime.parameters import Parameter
 from tilery.schedule.capacity import check_capacity
 from tilery.schedule.plan import Plan
 from tilery.schedule.program import LoweredGraph, lower_graph
+from tilery.schedule.translation import Translator
 from tilery.storage import write_whole
 from tilery.target import Target
 
@@ -35,6 +35,7 @@ class Build:
     graph: Graph
     plans: Mapping[str, Plan]
     generator: Generator
+    translator: Translator | None
     target: Target
     device: Device | None = None
     is_traced: bool = False
@@ -78,11 +79,14 @@ class Build:
         operators = [node.operator for node in graph.nodes.values() if isinstance(node.operator, OpaqueOperator)]
         # A user's kernel may have been edited, so its code must be looked at.
         code = all(each.is_built_in for each in operators) or (program_text(self.flat()), self.lowered.failures)
-        return repr((self.generator.name, nodes, edges, machine, code))
+        compilers = [(each.name, each.version) for each in (self.generator, self.translator) if each is not None]
+        return repr((compilers, nodes, edges, machine, code))
 
     @cached_property
     def lowered(self) -> LoweredGraph:
-        lowered = lower_graph(self.graph, self.plans, self.target, self.device, is_traced=self.is_traced)
+        lowered = lower_graph(
+            self.graph, self.plans, self.target, self.device, is_traced=self.is_traced, translator=self.translator
+        )
         for kernel in lowered.kernels:
             check_capacity(kernel, self.device)
         return lowered
@@ -91,7 +95,7 @@ class Build:
         return program_text(self.lowered.program)
 
     def flat(self) -> Program:
-        return pipeline.lower(self.lowered.program, self.target)
+        return self.generator.flat(self.lowered.program, self.target)
 
     def assembly(self) -> str:
         return self.generator.assembly(self.generator.source(self.flat(), self.target), self.target)
@@ -106,7 +110,7 @@ class Build:
         return cache.Artifact(code, flat.shared_bytes, flat.worker_bytes, derived, bound, lowered.failures)
 
     def _dump(self, folder: Path) -> None:
-        stages = list(pipeline.stages(self.lowered.program, self.target))
+        stages = list(self.generator.stages(self.lowered.program, self.target))
         source = self.generator.source(stages[-1][1], self.target)
         texts = {
             "graph.txt": str(self.lowered.graph),

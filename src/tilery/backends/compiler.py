@@ -7,9 +7,8 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from tilery.backends.build import Build
-from tilery.backends.generator import Generator
 from tilery.backends.module import Module, NpuModule, OutputFile, SpecialisingModule, StaticModule
-from tilery.codegen.export import check_symbol
+from tilery.codegen.export.interface import check_symbol
 from tilery.errors import ArgumentError, ScheduleError, brief
 from tilery.graph.graph import Graph
 from tilery.ir.printer import program_text
@@ -36,8 +35,8 @@ class Options:
 class Compiler:
     """Made by `Backend.get_compiler`."""
 
-    def __init__(self, backend: Backend, generator: Generator, target: Target, options: Options) -> None:
-        self._backend, self._generator, self._target, self._options = backend, generator, target, options
+    def __init__(self, backend: Backend, target: Target, options: Options) -> None:
+        self._backend, self._target, self._options = backend, target, options
 
     @property
     def backend(self) -> Backend:
@@ -66,7 +65,9 @@ class Compiler:
         return module
 
     def _static(self, graph: Graph, plans: Mapping[str, Plan], file: OutputFile) -> StaticModule:
-        build = Build(graph, plans, self._generator, self._target, self._options.device)
+        build = Build(
+            graph, plans, self._backend.generator, self._backend.translator, self._target, self._options.device
+        )
         if self._options.print_source_ir:
             print(build.structured_text())
         if self._options.print_transformed_ir:

@@ -14,8 +14,10 @@ from tilery.arrays.interchange import as_array
 from tilery.backends.build import Build
 from tilery.backends.evaluation import Evaluator, Executor, Parameters
 from tilery.backends.explain import explain
-from tilery.codegen.export import export
-from tilery.errors import ArgumentError, CompileError, GraphError
+from tilery.codegen.c.generator import C
+from tilery.codegen.export.library import export_library
+from tilery.codegen.export.source import export_source
+from tilery.errors import ArgumentError, CompileError, GraphError, brief
 from tilery.graph.graph import Graph
 from tilery.graph.types import ConstantTensorType
 from tilery.runtime import Device, NPUKernel, NpuTensor, TraceConfig, kernels
@@ -74,13 +76,23 @@ class Module(ABC):
     def specialised(self, inputs: Sequence[Any] | None = None) -> StaticModule:
         """The module that a call on these inputs runs."""
 
-    def export(self, stem: str | os.PathLike[str] | None = None) -> None:
-        """Writes `file_name` and a C header beside it, or both at another path, given without a suffix."""
+    def export(self, stem: str | os.PathLike[str] | None = None, format: str = "binary") -> None:
+        """Writes `file_name` and a C header beside it, or both at another path, given without a suffix.
+
+        With `format="c"` it writes a .c file instead, which needs no compiler here.
+        """
         path = self._file.stem if stem is None else os.fspath(stem)
         if not Path(path).name or path.endswith("/"):
             raise ArgumentError(f"export: expected a file's path without its suffix, got {path!r}")
-        bundle = self.specialised().build.bundle()
-        export(bundle, Path(path + self._file.suffix), Path(f"{path}.h"), executable=self._file.executable)
+        build, header = self.specialised().build, Path(f"{path}.h")
+        if format == "binary":
+            export_library(build.bundle(), Path(path + self._file.suffix), header, executable=self._file.executable)
+        elif format == "c":
+            if build.translator is not None:
+                raise CompileError(f"export: the {build.translator.name} back end makes no C; use the c back end")
+            export_source(build.bundle(), replace(build, generator=C).flat(), Path(f"{path}.c"), header)
+        else:
+            raise ArgumentError(f"export: unknown format {brief(format)}; the formats are 'binary' and 'c'")
 
     def export_npu(
         self,

@@ -1,6 +1,7 @@
 """The back ends by name, and `compile`."""
 
-from tilery.backends import llvm
+from importlib import import_module
+
 from tilery.backends.backend import Backend
 from tilery.backends.module import Module
 from tilery.errors import ArgumentError, brief, choices
@@ -8,7 +9,14 @@ from tilery.graph.graph import Graph
 from tilery.runtime.devices import Device
 from tilery.schedule.scheduler import Schedule
 
-BACKENDS: dict[str, type[Backend]] = {"llvm": llvm.Backend}
+BACKENDS = ("llvm", "c", "tvm", "mlir")
+
+
+def backend_named(name: str) -> type[Backend]:
+    if not isinstance(name, str) or name not in BACKENDS:
+        raise ArgumentError(f"unknown backend {brief(name)}; the back ends are {choices(BACKENDS)}")
+    found: type[Backend] = import_module(f"tilery.backends.{name}").Backend
+    return found
 
 
 def compile(
@@ -18,6 +26,4 @@ def compile(
 
     On a `device` other than "cpu", such as "npu", it takes and returns NpuTensors.
     """
-    if not isinstance(backend, str) or backend not in BACKENDS:
-        raise ArgumentError(f"compile: unknown backend {brief(backend)}; the back ends are {choices(BACKENDS)}")
-    return BACKENDS[backend](graph).get_compiler(device=device).compile(schedule)
+    return backend_named(backend)(graph).get_compiler(device=device).compile(schedule)

@@ -4,22 +4,22 @@ import json
 import sys
 from dataclasses import asdict
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import numpy as np
 import typer
 
 from tilery import config
 from tilery.arrays.files import open_contents
-from tilery.backends.llvm import Backend
+from tilery.backends.backend import Backend
 from tilery.backends.module import Module
+from tilery.backends.registry import BACKENDS, backend_named
 from tilery.backends.validation import random_inputs
 from tilery.cli import hardware, inspection
 from tilery.cli.arrays import output_files, read_inputs, write_outputs
-from tilery.cli.bench import measure
+from tilery.cli.bench import measure, report_text
 from tilery.cli.targets import FORMS, workload
-from tilery.errors import TileryError, printable
-from tilery.graph.graph import Graph
+from tilery.errors import ArgumentError, TileryError, printable
 from tilery.runtime.native import set_num_threads
 from tilery.schedule.scheduler import Schedule
 
@@ -33,6 +33,7 @@ ScheduleFile = Annotated[
     Path | None, typer.Option("--schedule", help="A schedule saved as JSON, instead of the default.")
 ]
 Threads = Annotated[int | None, typer.Option("--threads", "-t", help="Instead of TILERY_NUM_THREADS, or every core.")]
+BackendName = Annotated[str, typer.Option("--backend", help=f"One of {', '.join(BACKENDS)}.")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]
 Cpu = Annotated[str, typer.Option("--cpu", help="An LLVM CPU name, such as haswell or neoverse-n1.")]
 
@@ -62,12 +63,13 @@ def run(
     ] = None,
     schedule: ScheduleFile = None,
     threads: Threads = None,
+    backend: BackendName = "llvm",
 ) -> None:
     """Run on arrays, and print or save the outputs."""
     graph = workload(target).graph
     out = out and output_files(graph, out)
     arrays = read_inputs(graph, inputs) if inputs else []
-    module = _compile(graph, schedule, threads)
+    module = _compile(backend_named(backend)(graph), schedule, threads)
     if not inputs:
         arrays = random_inputs(module.specialised().executable.inputs)
         if arrays:
@@ -88,21 +90,17 @@ def bench(
     rounds: Annotated[int, typer.Option(min=1, help="Interleaved rounds, of which the median counts.")] = 9,
     schedule: ScheduleFile = None,
     threads: Threads = None,
+    backends: Annotated[str, typer.Option("--backend", help=f"One or more of {','.join(BACKENDS)}.")] = "llvm",
 ) -> None:
     """Check and time, beside NumPy and the machine's measured FMA peak."""
-    work = workload(target)
-    result = measure(work, _compile(work.graph, schedule, threads), rounds)
-    if as_json:
-        _say(json.dumps({"target": target, **asdict(result)}))
+    work, names = workload(target), [name.strip() for name in backends.split(",")]
+    chosen = {name: backend_named(name)(work.graph) for name in names}
+    results = measure(work, {name: _compile(backend, schedule, threads) for name, backend in chosen.items()}, rounds)
+    if not as_json:
+        _say(report_text(target, results))
         return
-    peer = "NumPy" if result.numpy_method == "direct" else "NumPy interpreter"
-    _say(
-        f"{target} on {result.cpu}, {result.threads} thread{'s' * (result.threads > 1)}; the result is checked\n"
-        f"{'Tilery':<18}{result.seconds * 1e3:10.4f} ms {result.gflops:8.1f} GFLOP/s   "
-        f"{result.share_of_peak:.0%} of the FMA peak of {result.peak_gflops:.1f}\n"
-        f"{peer:<18}{result.numpy_seconds * 1e3:10.4f} ms {result.numpy_gflops:8.1f} GFLOP/s   "
-        f"Tilery is {result.speedup_over_numpy:.2f} times as fast"
-    )
+    described = {name: asdict(result) for name, result in results.items()}
+    _say(json.dumps({"target": target, **described[names[0]], "backends": described}))
 
 
 @app.command()
@@ -113,9 +111,10 @@ def explain(
     device: Annotated[str, typer.Option(help="An NPU, whose memories the buffers must fit.")] = "cpu",
     schedule: ScheduleFile = None,
     threads: Threads = None,
+    backend: BackendName = "llvm",
 ) -> None:
     """Show each kernel's loops, registers, scratch and tails, and why anything is not vectorised or fused."""
-    module = _compile(workload(target).graph, schedule, threads, cpu, device=device)
+    module = _compile(backend_named(backend)(workload(target).graph), schedule, threads, cpu=cpu, device=device)
     _say(module.explain() + (f"\n\n{module.assembly()}" if asm else ""))
 
 
@@ -127,16 +126,22 @@ def export(
     cpu: Cpu = "native",
     schedule: ScheduleFile = None,
     threads: Threads = None,
+    backend: BackendName = "llvm",
+    form: Annotated[str, typer.Option("--format", help="binary, or c for source code.")] = "binary",
 ) -> None:
-    """Write a shared library and a C header that need neither Python nor Tilery."""
+    """Write a shared library or C source, and a C header, that need neither Python nor Tilery."""
+    if executable and form == "c":
+        raise ArgumentError("export: --executable makes a binary; choose it or --format c")
     graph = workload(target).graph
     stem = Path(out or "")
     if stem.is_dir() or (out or "").endswith("/"):
         stem /= graph.name
-    if stem.suffix in (".so", ".exe"):
+    if stem.suffix in (".so", ".exe", ".c"):
         stem = stem.with_suffix("")
-    module = _compile(graph, schedule, threads, cpu, stem, executable)
-    _say(f"wrote {module.file_name} and {stem}.h")
+    module = _compile(backend_named(backend)(graph), schedule, threads, cpu=cpu, dump_file=stem, executable=executable)
+    if not executable:  # which the compiler has written already
+        module.export(format=form)
+    _say(f"wrote {f'{stem}.c' if form == 'c' else module.file_name} and {stem}.h")
 
 
 @app.command()
@@ -161,19 +166,10 @@ def devices(as_json: AsJson = False) -> None:
     _say(json.dumps(hardware.report()) if as_json else hardware.text())
 
 
-def _compile(
-    graph: Graph,
-    schedule: Path | None,
-    threads: int | None,
-    cpu: str = "native",
-    stem: Path | None = None,
-    executable: bool = False,
-    device: str = "cpu",
-) -> Module:
+def _compile(backend: Backend, schedule: Path | None, threads: int | None, **options: Any) -> Module:
     if threads is not None:
         set_num_threads(threads)
-    backend = Backend(graph)
-    compiler = backend.get_compiler(stem is not None and not executable, executable, stem, cpu=cpu, device=device)
+    compiler = backend.get_compiler(**options)
     return compiler.compile(None if schedule is None else Schedule.from_json(schedule.read_bytes(), backend))
 
 

@@ -6,7 +6,7 @@ output[parallel axes] = epilogue(reducer over the reduction axes of value)
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from enum import Enum
 
@@ -108,6 +108,10 @@ class Compute:
         """What it reads, in an order that is the same in every process."""
         return list(dict.fromkeys(load.buffer for load in visit.loads(self.value, self.epilogue)))
 
+    @property
+    def reduces_nothing(self) -> bool:
+        return any(axis.extent == 0 for axis in self.reduction_axes)
+
     def finished(self, reduced: Expr) -> Expr:
         return visit.substitution({self.result: reduced})(self.epilogue)
 
@@ -147,7 +151,7 @@ def volume(axes: Sequence[Axis]) -> Size:
     return math.prod(extents(axes))
 
 
-def inlining(readers: dict[Buffer, Reader]) -> visit.Rewrite:
+def inlining(readers: Mapping[Buffer, Reader]) -> visit.Rewrite:
     """Replaces loads of some buffers by what their readers give."""
 
     def rule(node: Expr) -> Expr:

@@ -50,6 +50,8 @@ def op(name: str, *given: Operand) -> Expr:
     dtype = next(operand.dtype for operand in given if isinstance(operand, Expr))
     operands = tuple([operand if isinstance(operand, Expr) else const(operand, dtype) for operand in given])
     assert all(operand.dtype is dtype for operand in operands), f"{name} of mixed dtypes: {operands}"
+    if name in semantics.COMPARISONS and operands[0] is operands[1] and not dtype.is_float:
+        return TRUE if name in ("le", "eq") else FALSE
     if dtype is INDEX:
         simpler = _simplify_index(name, *operands)
     else:

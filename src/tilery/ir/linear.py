@@ -40,6 +40,12 @@ def combine(parts: Iterable[tuple[Expr, int]], constant: int = 0) -> Expr:
     return Sum(tuple(ordered), constant)
 
 
+def by_lanes(index: Expr) -> tuple[Expr, Expr]:
+    """The part that all lanes share, and the part that varies among them."""
+    varying = combine(item for item in terms_of(index)[0] if item[0].lanes > 1)
+    return combine([(index, 1), (varying, -1)]), varying
+
+
 def divide(index: Expr, divisor: int) -> tuple[Expr, Expr]:
     """The floored quotient and the remainder for a positive divisor."""
     whole, rest = _separate(index, divisor)

@@ -1,6 +1,7 @@
 """Prints IR as Python-like source."""
 
 import re
+import textwrap
 from collections import Counter
 from collections.abc import Callable
 
@@ -73,7 +74,10 @@ class _Printer:
     def function(self, function: Function) -> str:
         parameters = ", ".join(map(self._declaration, function.parameters))
         self._lines.append(f"def {self._function_name(function)}({parameters}):")
-        self._block(function.body, "    ")
+        if function.foreign is None:
+            self._block(function.body, "    ")
+        else:
+            self._lines.append(textwrap.indent(function.foreign.source, "    | "))
         return "\n".join(self._lines)
 
     def _declaration(self, thing: Var | Buffer) -> str:

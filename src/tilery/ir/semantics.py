@@ -37,6 +37,8 @@ PRIMITIVES: dict[str, Callable[..., Any]] = {
     "div": np.divide,  # floats only
     "floordiv": np.floor_divide,  # integers only; division by zero gives 0
     "mod": np.mod,  # likewise, with the divisor's sign
+    "quotient": lambda a, b: (a - np.fmod(a, b)) // b,  # towards zero; the divisor is neither 0 nor -1
+    "remainder": np.fmod,
     "fma": lambda a, b, c: a * b + c,  # rounded once or twice, whichever the target does faster
     "min": np.minimum,  # NaN propagates
     "max": np.maximum,

@@ -13,6 +13,7 @@ only, one offset per access, explicit vectors, placed allocations, and `Launch` 
 
 from __future__ import annotations
 
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Literal, TypeAlias
 
@@ -131,12 +132,23 @@ Block: TypeAlias = tuple[Statement, ...]
 
 
 @dataclass(frozen=True, slots=True, eq=False)
+class Foreign:
+    """Code from another compiler."""
+
+    source: str
+    llvm_ir: Callable[[str], str]
+    """Compiles it to a module that defines only the given symbol, as a function of the buffers' addresses."""
+
+
+@dataclass(frozen=True, slots=True, eq=False)
 class Function:
     """Buffers that a function writes overlap no other parameter, unless both are `SHARED`."""
 
     name: str
     parameters: tuple[Buffer | Var, ...]
     body: Block
+    foreign: Foreign | None = None
+    """In place of a body."""
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -160,6 +172,10 @@ def branch(condition: Expr, then: Block, otherwise: Block = ()) -> Block:
     if condition is TRUE or condition is FALSE:
         return then if condition is TRUE else otherwise
     return (If(condition, then, otherwise),) if then or otherwise else ()
+
+
+def foreign_call(name: str, foreign: Foreign, buffers: Sequence[Buffer]) -> Block:
+    return (Call(Function(name, tuple(buffers), (), foreign), tuple(buffers)),)
 
 
 def spanned(kind: EventKind, detail: Size, block: Block) -> Block:

@@ -3,14 +3,18 @@
 from collections.abc import Callable, Iterator
 from functools import partial
 
-from tilery.ir.statements import Block, Program
+from tilery.ir.expressions import Expr, Var
+from tilery.ir.statements import Assign, Block, Program
 from tilery.ir.verify import verify
-from tilery.ir.visit import rewrite_functions
+from tilery.ir.visit import expressions_of, rewrite_functions
 from tilery.passes.flatten import flatten
+from tilery.passes.integers import expand_integers
 from tilery.passes.math import expand_math
 from tilery.passes.memory import plan_memory
 from tilery.passes.narrow import expand_narrow_floats
 from tilery.passes.outline import outline
+from tilery.passes.portable import fit_vectors, make_portable
+from tilery.passes.prefixes import split_prefix_stores
 from tilery.passes.registers import promote_registers
 from tilery.passes.trace import trace
 from tilery.passes.transpose import transpose_gathers
@@ -19,17 +23,22 @@ from tilery.passes.vectorize import vectorize
 from tilery.target import Target
 
 
-def stages(program: Program, target: Target) -> Iterator[tuple[str, Program]]:
-    """The program before the first pass and after each."""
+def stages(program: Program, target: Target, *, portable: bool = False) -> Iterator[tuple[str, Program]]:
+    """The program before the first pass and after each. `portable` is for a compiler other than LLVM."""
+    native_float16 = target.converts_float16 and not portable
+    for_others = [("portable", _on_bodies(make_portable)), ("fit", _on_bodies(partial(fit_vectors, target=target)))]
     passes: list[tuple[str, Callable[[Program], Program]]] = [
         ("trace", trace),
         ("flatten", _on_bodies(flatten)),
         ("math", _on_bodies(expand_math)),
-        ("narrow", _on_bodies(partial(expand_narrow_floats, native_float16=target.converts_float16))),
+        ("narrow", _on_bodies(partial(expand_narrow_floats, native_float16=native_float16))),
+        *(for_others if portable else ()),
         ("vectorize", _on_bodies(vectorize)),
         ("unroll", _on_bodies(unroll)),
         ("transpose", _on_bodies(transpose_gathers)),
         ("registers", _on_bodies(promote_registers)),
+        *([] if target.has_mask_registers else [("prefixes", _on_bodies(split_prefix_stores))]),
+        ("integers", _on_bodies(expand_integers)),
         ("outline", outline),
         ("memory", plan_memory),
     ]
@@ -41,9 +50,11 @@ def stages(program: Program, target: Target) -> Iterator[tuple[str, Program]]:
     verify(program, "flat")
 
 
-def lower(program: Program, target: Target) -> Program:
-    *_, (_, flat) = stages(program, target)
-    return flat
+def spelled_out(value: Expr, *, flat: bool = False) -> Expr:
+    """One scalar expression after the portable passes, for a compiler that makes the loops itself."""
+    block: Block = (Assign(Var("value", value.dtype), value),)
+    block = expand_narrow_floats(expand_math(flatten(block) if flat else block), native_float16=False)
+    return expressions_of(expand_integers(make_portable(block))[0])[0]
 
 
 def _on_bodies(apply: Callable[[Block], Block]) -> Callable[[Program], Program]:

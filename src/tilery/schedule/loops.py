@@ -4,7 +4,6 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
-from itertools import takewhile
 
 from tilery.compute.definition import Axis, extents, volume
 from tilery.events import EventKind
@@ -22,7 +21,7 @@ def walk(nest: Nest, cursor: Cursor, inside: Callable[[Loop | None, Nest, Cursor
         return tuple(part for segment in nest.segments for part in _segment(segment, cursor, inside))
     first = nest.loops[0]
     if first.kind == "parallel":
-        group = list(takewhile(lambda each: each.kind == "parallel", nest.loops))
+        group = nest.leading
         rest = Nest(nest.loops[len(group) :], nest.segments)
         return _parallel(group, cursor, lambda entered: inside(group[-1], rest, entered))
     if first.processors:
@@ -93,7 +92,7 @@ def _peeled(current: Loop, cursor: Cursor, body: Callable[[Cursor], Block]) -> B
     return full + branch(rest > 0, body(_entered(cursor, current, last, whole)))
 
 
-def _parallel(group: list[Loop], cursor: Cursor, body: Callable[[Cursor], Block]) -> Block:
+def _parallel(group: Sequence[Loop], cursor: Cursor, body: Callable[[Cursor], Block]) -> Block:
     """One loop over the most iterations that the group can have; those that a tail lacks do nothing."""
     counters, exists = [], []
     for current in group:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
+from itertools import takewhile
 
 from tilery.compute.definition import Axis
 from tilery.errors import ScheduleError, choices
@@ -76,6 +77,16 @@ class Nest:
     @property
     def inner(self) -> Nest:
         return Nest(self.loops[1:], self.segments)
+
+    @property
+    def leading(self) -> tuple[Loop, ...]:
+        """The first loop, with those that are collapsed with it."""
+        return tuple(takewhile(lambda each: each.kind == "parallel", self.loops)) or self.loops[:1]
+
+    @property
+    def axes(self) -> set[Axis]:
+        inner = ({segment.axis, *segment.body.axes} for segment in self.segments)
+        return {loop.axis for loop in self.loops}.union(*inner)
 
     def all_loops(self) -> Iterator[Loop]:
         yield from self.loops

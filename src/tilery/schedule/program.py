@@ -4,7 +4,7 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 
 from tilery.dtypes import INT64, Array
-from tilery.errors import ScheduleError
+from tilery.errors import CompileError, ScheduleError
 from tilery.events import RECORD_HEADER, Failure
 from tilery.graph.fusion import fuse
 from tilery.graph.graph import Graph
@@ -22,6 +22,7 @@ from tilery.schedule.capacity import misfit
 from tilery.schedule.defaults import default_plan
 from tilery.schedule.lower import LoweredKernel, lower_kernel
 from tilery.schedule.plan import Plan
+from tilery.schedule.translation import Translator
 from tilery.target import Target
 
 
@@ -42,9 +43,17 @@ class LoweredGraph:
 
 
 def lower_graph(
-    graph: Graph, plans: Mapping[str, Plan], target: Target, device: Device | None = None, *, is_traced: bool = False
+    graph: Graph,
+    plans: Mapping[str, Plan],
+    target: Target,
+    device: Device | None = None,
+    *,
+    is_traced: bool = False,
+    translator: Translator | None = None,
 ) -> LoweredGraph:
     """`plans` is by uid; every other node gets a default schedule. The graph has only known sizes."""
+    if translator is not None:
+        _check_translatable(graph, device, translator)
     graph = _with_outputs_of_their_own(graph)
     tensors = {node: buffer_for(node.name, node.type) for node in graph.all_nodes}
     inputs, outputs = ([tensors[node] for node in nodes] for nodes in (graph.inputs_nodes, graph.results))
@@ -61,24 +70,37 @@ def lower_graph(
             every_time.append(Call(body.function, (*operands, host.record)))
             continue
         folds = kernel.output not in outputs and all(tensor in fixed for tensor in kernel.tensors)
+        folds &= translator is None or kernel.node.uid not in plans
         weights = () if folds else fixed
-        if kernel.node.uid in plans:  # on an NPU even a constant has to be brought into a local memory
-            lowered = lower_kernel(kernel, plans[kernel.node.uid], target, () if device else weights)
+        plan = plans.get(kernel.node.uid)
+        if translator is not None and plan is not None:
+            lowered = translator.lower(kernel, plan, host)
+        elif translator is not None and not folds:
+            lowered = translator.lower_default(kernel, default_plan(kernel, target, ()), host)
+        elif plan is not None:  # on an NPU even a constant has to be brought into a local memory
+            lowered = lower_kernel(kernel, plan, target, () if device else weights)
         else:
             lowered = _by_default(kernel, target, weights, device)
         kernels.append(lowered)
         name = f"{kernel.node.operator.name}{number}"
-        buffers = [*kernel.tensors, *lowered.packed, kernel.output]
+        buffers = [*kernel.tensors, *lowered.packed, kernel.output, host.record]
         once += _call(f"{name}_pack", lowered.packing, buffers)
         (once if folds else every_time).extend(_call(name, lowered.body, buffers))
         fixed |= dict.fromkeys([*lowered.packed, *([kernel.output] if folds else [])])
     needed = visit.mentions(tuple(every_time))
     bound = [buffer for buffer in fixed if buffer in needed]
     derived = [buffer for buffer in bound if buffer not in constants]
-    main = _sequence("main", [*inputs, *outputs, *bound, *[host.record] * bool(opaque)], every_time)
+    main = _sequence("main", [*inputs, *outputs, *bound, *[host.record] * (host.record in needed)], every_time)
     prepare = _sequence("prepare", [*constants, *derived], once) if derived else None
     program = Program(main, prepare, log=log_buffer(device.cores) if device and is_traced else None)
     return LoweredGraph(graph, program, kernels, inputs, outputs, bound, constants, derived, opaque, host.failures)
+
+
+def _check_translatable(graph: Graph, device: Device | None, translator: Translator) -> None:
+    kernels = [node.name for node in graph.nodes.values() if isinstance(node.operator, OpaqueOperator)]
+    if kernels or device is not None:
+        lack = f"compiles no tile kernel, such as {kernels[0]!r}" if kernels else "compiles for the CPU alone"
+        raise CompileError(f"the {translator.name} back end {lack}; use the llvm or the c back end")
 
 
 def _by_default(kernel: Kernel, target: Target, weights: Collection[Buffer], device: Device | None) -> LoweredKernel:
@@ -90,11 +112,13 @@ def _by_default(kernel: Kernel, target: Target, weights: Collection[Buffer], dev
     return next(lowered for lowered in attempts if misfit(lowered, device) is None)
 
 
-def default_plans(graph: Graph, target: Target) -> dict[str, Plan]:
+def default_plans(graph: Graph, target: Target, translator: Translator | None = None) -> dict[str, Plan]:
     """By uid, for the node that each kernel's loops belong to."""
     if not graph.is_static:
         raise ScheduleError("default schedules depend on sizes and dtypes, and this graph leaves some open")
-    plans = {kernel.kernel.node.uid: kernel.plan for kernel in lower_graph(graph, {}, target).kernels}
+    plans = {
+        kernel.kernel.node.uid: kernel.plan for kernel in lower_graph(graph, {}, target, translator=translator).kernels
+    }
     return {uid: plan for uid, plan in plans.items() if uid in graph.nodes}
 
 

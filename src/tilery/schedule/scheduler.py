@@ -21,23 +21,29 @@ from tilery.schedule.plan import DEFAULT_ROOT, Directive, Plan
 from tilery.schedule.primitives import PRIMITIVES, Primitives
 from tilery.schedule.printer import nest_text
 from tilery.schedule.program import lower_graph
+from tilery.schedule.translation import Translator
 from tilery.target import target_for
 
 FORMAT_VERSION = 1
 
 
 @runtime_checkable
-class HasGraph(Protocol):
+class Schedulable(Protocol):
     """What a scheduler needs of its back end."""
 
     @property
     def graph(self) -> Graph: ...
 
+    @property
+    def translator(self) -> Translator | None: ...
+
 
 class Scheduler(Primitives):
     """Collects directives. Each takes effect or raises ScheduleError, here or in `schedule()`."""
 
-    def __init__(self, backend: HasGraph, nodes: Sequence[str] | None = None, default_node: str | None = None) -> None:
+    def __init__(
+        self, backend: Schedulable, nodes: Sequence[str] | None = None, default_node: str | None = None
+    ) -> None:
         self._backend = backend
         self._nodes = list(backend.graph.nodes.values())
         self._plans: dict[Node, Plan] = {}
@@ -98,6 +104,8 @@ class Scheduler(Primitives):
             raise ScheduleError(
                 f"{node.name!r} has no dimensions yet: give the graph's inputs types, or call its forward_types"
             )
+        if self._backend.translator is not None:
+            self._backend.translator.check(plan)
         return Draft(node, own_compute(node), plan)
 
     def _node_named(self, name: str) -> Node:
@@ -178,7 +186,7 @@ class Schedule:
     def check(self) -> None:
         """Raises for what only the whole schedule shows. With symbolic sizes, the rest waits for the first call."""
         if self.graph.is_static and self.plans:
-            lower_graph(self.graph, self.plans, target_for())
+            lower_graph(self.graph, self.plans, target_for(), translator=self._scheduler.backend.translator)
         else:
             self._nests()
 
@@ -232,9 +240,9 @@ class Schedule:
         return json.dumps({"version": FORMAT_VERSION, "plans": plans}, indent=1)
 
     @staticmethod
-    def from_json(text: str | bytes, backend: HasGraph) -> Schedule:
+    def from_json(text: str | bytes, backend: Schedulable) -> Schedule:
         """The schedule that `to_json` saved, for the same graph or one with the same operators in the same order."""
-        if not isinstance(backend, HasGraph):
+        if not isinstance(backend, Schedulable):
             raise ScheduleError(f"from_json: expected a Backend, such as Backend(graph); got {brief(backend)}")
         document = read_json(text, "a schedule", ScheduleError)
         if isinstance(document, dict) and document.get("version") != FORMAT_VERSION:

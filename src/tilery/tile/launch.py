@@ -16,8 +16,11 @@ import numpy as np
 
 from tilery import config
 from tilery.arrays import Ndarray
+from tilery.codegen.c.generator import C
+from tilery.codegen.generator import Generator
+from tilery.codegen.llvm.generator import LLVM
 from tilery.dtypes import DType
-from tilery.errors import ArgumentError
+from tilery.errors import ArgumentError, brief, choices
 from tilery.runtime import kernels
 from tilery.runtime.devices import Device, as_device, get_current_device
 from tilery.runtime.native import notice_torch
@@ -32,6 +35,7 @@ from tilery.tile.source import UnsupportedError
 from tilery.tile.specialisation import MAX_BLOCKS, Specialisation
 
 MAX_SPECIALISATIONS = 256
+_GENERATORS = {generator.name: generator for generator in (LLVM, C)}
 _HARDWARE_HINTS = ("vf_fusion", "parallel", "gm_barrier", "reuse_alloc", "static_alloc", "insert_sync")
 
 Diversion = Callable[["Kernel", int, Arguments], None]
@@ -51,11 +55,11 @@ def diverting_launches(diversion: Diversion) -> Iterator[None]:
 class Kernel(TileFunction):
     """Made by `jit`. `kernel[blocks](arguments)` launches it, and other kernels may call it."""
 
-    def __init__(self, python: Callable[..., Any], interpret: bool, always_compile: bool) -> None:
+    def __init__(self, python: Callable[..., Any], interpret: bool, always_compile: bool, generator: Generator) -> None:
         super().__init__(python)
         update_wrapper(self, python, updated=())
         self._plain_count = len(self.parameters) if self._positional == len(self.parameters) else -1
-        self._interprets, self._always_compiles = interpret, always_compile
+        self._interprets, self._always_compiles, self._generator = interpret, always_compile, generator
         self._specialisations: dict[Hashable, Specialisation] = {}
         self._warm: dict[Hashable, Specialisation] = {}
         """By what can be seen of plain arguments at a glance; the dispatcher checks the rest."""
@@ -67,7 +71,8 @@ class Kernel(TileFunction):
         return Launcher(self._launch, blocks)
 
     def _glance(self, given: Sequence[Any]) -> tuple[Any, ...]:
-        seen = [each.dtype if type(each) is np.ndarray else type(each) for each in given]
+        array = np.ndarray
+        seen = [each.dtype if (kind := type(each)) is array else kind for each in given]
         for place in self.constants:
             seen.append(given[place])
         return tuple(seen)
@@ -121,7 +126,12 @@ class Kernel(TileFunction):
         found = self._specialisations.get(key)
         if found is None or not found.captures.hold():
             found = Specialisation(
-                self, arguments, may_overlap=may_overlap, uses_cache=not self._always_compiles, only_checks=only_checks
+                self,
+                arguments,
+                may_overlap=may_overlap,
+                generator=self._generator,
+                uses_cache=not self._always_compiles,
+                only_checks=only_checks,
             )
             if len(self._specialisations) >= MAX_SPECIALISATIONS:
                 self._specialisations, self._warm = {}, {}
@@ -240,18 +250,39 @@ def _on_device(arguments: Arguments, written: Sequence[int]) -> Iterator[None]:
 
 @overload
 def jit(
-    function: Callable[..., Any], /, *, interpret: bool = ..., always_compile: bool = ..., **hints: Any
+    function: Callable[..., Any],
+    /,
+    *,
+    interpret: bool = ...,
+    always_compile: bool = ...,
+    backend: str = ...,
+    **hints: Any,
 ) -> Kernel: ...
 @overload
 def jit(
-    *, interpret: bool = ..., always_compile: bool = ..., **hints: Any
+    *, interpret: bool = ..., always_compile: bool = ..., backend: str = ..., **hints: Any
 ) -> Callable[[Callable[..., Any]], Kernel]: ...
-def jit(function: Any = None, /, *, interpret: bool = False, always_compile: bool = False, **hints: Any) -> Any:
+def jit(
+    function: Any = None,
+    /,
+    *,
+    interpret: bool = False,
+    always_compile: bool = False,
+    backend: str = "llvm",
+    **hints: Any,
+) -> Any:
     """Makes a function a kernel. `interpret` runs it on NumPy; PyAsc2's hints for the hardware have no effect."""
     if unknown := [name for name in hints if name not in _HARDWARE_HINTS]:
         raise ArgumentError(
-            f"jit: unknown option {unknown[0]!r}; they are interpret, always_compile, {', '.join(_HARDWARE_HINTS)}"
+            f"jit: unknown option {unknown[0]!r}; "
+            f"they are interpret, always_compile, backend, {', '.join(_HARDWARE_HINTS)}"
+        )
+    if not isinstance(backend, str) or backend not in _GENERATORS:
+        raise ArgumentError(
+            f"jit: tile kernels compile with the back ends {choices(_GENERATORS)}, not {brief(backend)}"
         )
     if function is None:
-        return partial(Kernel, interpret=interpret, always_compile=always_compile)
-    return Kernel(function.python if isinstance(function, Kernel) else function, interpret, always_compile)
+        return partial(jit, interpret=interpret, always_compile=always_compile, backend=backend)
+    return Kernel(
+        function.python if isinstance(function, Kernel) else function, interpret, always_compile, _GENERATORS[backend]
+    )

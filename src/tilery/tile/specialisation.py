@@ -9,7 +9,8 @@ from typing import Any
 
 from tilery import config
 from tilery.codegen import cache
-from tilery.codegen.llvm import emit, machine
+from tilery.codegen.generator import Generator
+from tilery.codegen.llvm.generator import LLVM
 from tilery.dtypes import BOOL, INDEX, INT64, MAX_ELEMENTS
 from tilery.errors import CompileError
 from tilery.events import RECORD_HEADER
@@ -17,7 +18,6 @@ from tilery.ir import build
 from tilery.ir.expressions import SHARED, Buffer, Var
 from tilery.ir.printer import program_text
 from tilery.ir.statements import Assign, Function, Program
-from tilery.passes import pipeline
 from tilery.passes.trace import log_buffer
 from tilery.runtime.devices import DEFAULT_DEVICE, Device
 from tilery.runtime.executable import Executable
@@ -47,12 +47,13 @@ class Specialisation:
         arguments: Arguments,
         *,
         may_overlap: bool,
+        generator: Generator = LLVM,
         uses_cache: bool = True,
         only_checks: bool = False,
     ) -> None:
         self.name, self.captures, self.target = kernel.python.__name__, Captures(), target_for()
         self.may_overlap, self._uses_cache, self._names = may_overlap, uses_cache, kernel.parameters
-        self._only_checks = only_checks
+        self._only_checks, self._generator = only_checks, generator
         self._grid = Var("blocks", low=1, high=MAX_BLOCKS)
         self._numbers = {
             place: Var(kernel.parameters[place], dtype if (dtype := arguments.dtype(place)) is not BOOL else INT64)
@@ -110,10 +111,12 @@ class Specialisation:
         return Program(main, log=log_buffer(traced_on.cores) if traced_on else None), lowered
 
     def _source(self, traced_on: Device | None = None) -> tuple[Program, str]:
-        stages = list(pipeline.stages(self._structured(traced_on)[0], self.target))
-        source = emit.module_text(stages[-1][1], self.target)
+        stages = list(self._generator.stages(self._structured(traced_on)[0], self.target))
+        source = self._generator.source(stages[-1][1], self.target)
         if (folder := config.dump_folder()) is not None:
-            texts = {f"{name}.txt": program_text(program) for name, program in stages} | {"source.ll": source}
+            texts = {f"{name}.txt": program_text(program) for name, program in stages} | {
+                f"source{self._generator.source_suffix}": source
+            }
             for number, (name, text) in enumerate(texts.items()):
                 write_whole(folder / f"{self.name}.{number:02}.{name}", f"{text}\n".encode())
         return stages[-1][1], source
@@ -123,9 +126,13 @@ class Specialisation:
         flat, source = self._source(device if is_traced else None)
 
         def build_code() -> cache.Artifact:
-            return cache.Artifact(machine.object_code(source, self.target))
+            return cache.Artifact(self._generator.object_code(source, self.target))
 
-        code = (cache.cached(source, self.target, build_code) if self._uses_cache else build_code()).code
+        code = (
+            cache.cached(self._generator.version + source, self.target, build_code)
+            if self._uses_cache
+            else build_code()
+        ).code
         artifact = cache.Artifact(code, flat.shared_bytes, flat.worker_bytes, failures=self.program.failures)
         parameters = [Parameter("blocks", INT64, form="scalar")] + [
             Parameter(self._names[place], self._numbers[place].dtype, form="scalar")
@@ -153,11 +160,11 @@ class Specialisation:
         return self.image().load()
 
     def assembly(self) -> str:
-        return machine.assembly(self._source()[1], self.target)
+        return self._generator.assembly(self._source()[1], self.target)
 
     def explain(self, device: Device | None) -> str:
         (structured, lowered), chip = self._structured(), device or DEFAULT_DEVICE
-        scratch = pipeline.lower(structured, self.target).worker_bytes
+        scratch = self._generator.flat(structured, self.target).worker_bytes
         lines = [f"{self.name} for {self.target.cpu}", "", f"peak of live tiles, against {chip.name}:"]
         for memory, peak in self.needs.items():
             verdict = "" if peak.nbytes <= chip.memory[memory] else ", which does not fit"

@@ -4,6 +4,7 @@ No name that a user chose appears in it. Its entry points are `tilery_main` and 
 `void entry(void **buffers, void *scratch, void *workers)`.
 """
 
+from tilery.codegen.llvm.machine import NEXT_MODULE
 from tilery.codegen.llvm.streams import streams
 from tilery.codegen.llvm.syntax import value_type
 from tilery.codegen.llvm.values import ZEROS, Values
@@ -36,7 +37,10 @@ def module_text(program: Program, target: Target) -> str:
     parts += [f"declare void @tilery_{name}(ptr{', i64' * count})" for name, count in SERVICES.items()]
     helpers: dict[str, None] = {}
     for function in symbols:
-        parts += _FunctionPrinter(symbols, helpers).print(function)
+        if function.foreign is None:
+            parts += _FunctionPrinter(symbols, helpers).print(function)
+        else:
+            parts.append(f"declare hidden void {symbols[function]}({', '.join(map(_type_of, function.parameters))})")
     parts += helpers
     for name, entry in (("main", program.main), ("prepare", program.prepare)):
         if entry is not None:
@@ -53,7 +57,8 @@ def module_text(program: Program, target: Target) -> str:
         f'attributes #0 = {{ nounwind "no-builtins" "tune-cpu"="{target.cpu}" '
         f'"prefer-vector-width"="{width}" "min-legal-vector-width"="{width}" }}'
     )
-    return "\n".join(parts) + "\n"
+    foreign = [function.foreign.llvm_ir(symbol[1:]) for function, symbol in symbols.items() if function.foreign]
+    return NEXT_MODULE.join(["\n".join(parts) + "\n", *foreign])
 
 
 def _type_of(parameter: Buffer | Var) -> str:
@@ -145,9 +150,10 @@ class _FunctionPrinter:
                 case Allocate(buffer, offset):
                     values.place(buffer, values.emit(f"getelementptr i8, ptr %scratch, i64 {offset}"))
                 case Call(function, buffers, offset):
-                    scratch = values.emit(f"getelementptr i8, ptr %scratch, i64 {offset}")
-                    arguments = "".join(f"ptr {values.bound[buffer]}, " for buffer in buffers)
-                    values.do(f"call void {self._symbols[function]}({arguments}ptr {scratch}, ptr %workers)")
+                    addresses = [values.bound[buffer] for buffer in buffers]
+                    if function.foreign is None:
+                        addresses += [values.emit(f"getelementptr i8, ptr %scratch, i64 {offset}"), "%workers"]
+                    values.do(f"call void {self._symbols[function]}({', '.join(f'ptr {each}' for each in addresses)})")
                     self._forget_changes(statement)
                 case Service(name, buffer, given):
                     arguments = "".join(f", {values.typed(value)}" for value in given)

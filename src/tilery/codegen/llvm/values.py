@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from tilery.codegen.llvm import syntax
 from tilery.codegen.llvm.retries import retry_function
 from tilery.codegen.llvm.syntax import memory_type, value_type, vector_of
-from tilery.dtypes import BOOL, FLOAT16, INDEX, INT32
+from tilery.dtypes import BOOL, FLOAT16, FLOAT32, FLOAT64, DType
 from tilery.ir import build, linear, visit
 from tilery.ir.expressions import SHARED, TRUE, Buffer, Const, Expr, Lanes, Load, Op, Shuffle, Sum, Var
 from tilery.ir.semantics import RETRIES
@@ -127,13 +127,9 @@ class Values:
         name, lanes, first = node.name, node.lanes, node.operands[0]
         if name in ("cast", "bitcast"):
             return self._cast(node)
-        if name in ("floordiv", "mod"):
-            return self._division(node)
         if name == "select":
             arms = ", ".join(self.typed(arm, lanes) for arm in node.operands[1:])
             return self.emit(f"select {self.typed(first)}, {arms}")
-        if name in ("lt", "le") and first.dtype is INDEX and lanes > 1 and (compared := self._short_comparison(node)):
-            return compared
         kind = value_type(first.dtype, lanes)
         operands = [self.of(operand, lanes) for operand in node.operands]
         plain, arguments = f"{kind} {', '.join(operands)}", ", ".join(f"{kind} {value}" for value in operands)
@@ -157,18 +153,13 @@ class Values:
                 return self.emit(f"sub {kind} zeroinitializer, {operands[0]}")
             case "lt" | "le" | "eq" | "ne":
                 return self.emit(f"icmp {sign * name.startswith('l')}{name} {plain}")
+            case "floordiv" | "mod":
+                return self.emit(f"{'udiv' if name == 'floordiv' else 'urem'} {plain}")
+            case "quotient" | "remainder":
+                return self.emit(f"{sign}{'div' if name == 'quotient' else 'rem'} {plain}")
             case "shr":
                 return self.emit(f"{'ashr' if sign == 's' else 'lshr'} {plain}")
         return self.emit(f"{name} {plain}")
-
-    def _short_comparison(self, node: Op) -> str | None:
-        """A mask such as `lanes < rest` takes one instruction in 32 bits, and three in 64."""
-        gap = node.operands[1] - node.operands[0]
-        varying = linear.combine(item for item in linear.terms_of(gap)[0] if item[0].lanes > 1)
-        sides = -varying, gap - varying
-        if any(max(-side.low, side.high) >= 1 << 31 for side in sides):
-            return None
-        return self.of(build.op(node.name, *(build.cast(side, INT32) for side in sides)), node.lanes)
 
     def _cast(self, node: Op) -> str:
         (source,) = node.operands
@@ -185,30 +176,6 @@ class Values:
         if source.dtype.is_float and node.dtype.is_integer:
             return self.emit(f"call {result} @llvm.fpto{'s' if node.dtype.kind == 'signed' else 'u'}i.sat({value})")
         return self.emit(f"{syntax.conversion(source.dtype, node.dtype)} {value} to {result}")
-
-    def _division(self, node: Op) -> str:
-        """Floors, and never traps: the hardware does on a zero divisor and on lowest // -1."""
-        (dividend, divisor), lanes = node.operands, node.lanes
-        kind, wants_quotient = value_type(node.dtype, lanes), node.name == "floordiv"
-        if node.dtype is INDEX and dividend.low >= 0 and divisor.low > 0:
-            return self.emit(
-                f"{'udiv' if wants_quotient else 'urem'} {self.typed(dividend, lanes)}, {self.of(divisor, lanes)}"
-            )
-        sign = "s" if node.dtype.kind == "signed" else "u"
-        traps = build.op("eq", divisor, 0)
-        if sign == "s":
-            traps |= build.op("eq", divisor, -1)
-        safe = build.select(traps, 1, divisor)
-        quotient, remainder = Var("quotient", node.dtype, lanes), Var("remainder", node.dtype, lanes)
-        for result, name in ((quotient, "div"), (remainder, "rem")):
-            self.bound[result] = self.emit(f"{sign}{name} {kind} {self.of(dividend, lanes)}, {self.of(safe, lanes)}")
-        rounded_up = build.op("ne", remainder, 0) & ((remainder ^ safe) < 0)
-        if wants_quotient:
-            return self.of(
-                build.select(traps, dividend * divisor, build.select(rounded_up, quotient - 1, quotient)),
-                lanes,
-            )
-        return self.of(build.select(rounded_up, remainder + safe, remainder), lanes)
 
     def address(self, buffer: Buffer, offset: Expr) -> str:
         """The constant is added last, where it becomes the instruction's displacement."""
@@ -231,8 +198,8 @@ class Values:
 
     def _pointer(self, buffer: Buffer, offset: Expr, lanes: int) -> tuple[str, bool]:
         """One pointer if the lanes are consecutive, else one for each; and which of the two."""
-        varying = linear.combine(item for item in linear.terms_of(offset)[0] if item[0].lanes > 1)
-        base = self.address(buffer, offset - varying)
+        uniform, varying = linear.by_lanes(offset)
+        base = self.address(buffer, uniform)
         if lanes == 1 or varying is Lanes(lanes):
             return base, True
         steps = self.typed(varying, lanes)
@@ -261,12 +228,27 @@ class Values:
             value = self.emit(f"zext {value_type(BOOL, lanes)} {value} to {kind}")
         pointer, dense = self._pointer(store.buffer, store.indices[0], lanes)
         if dense and store.mask is TRUE:
+            if lanes > 1 and dtype.size >= 4 and _is_update_by_choice(store):
+                value = self._hidden(value, dtype, lanes)
             self.do(f"store {kind} {value}, ptr {pointer}, align {dtype.size}")
         else:
             assert lanes > 1, "a scalar store is made conditional with If"
             how = f"store({kind} {value}, ptr" if dense else f"scatter({kind} {value}, <{lanes} x ptr>"
             self.do(f"call void @llvm.masked.{how} align {dtype.size} {pointer}, {self.typed(store.mask, lanes)})")
         self.forget(store.buffer)
+
+    def _hidden(self, value: str, dtype: DType, lanes: int) -> str:
+        """The same value, about which LLVM knows nothing."""
+        kind, floats = memory_type(dtype, lanes), memory_type(FLOAT32 if dtype.size == 4 else FLOAT64, lanes)
+        given = self.emit(f"bitcast {kind} {value} to {floats}")
+        return self.emit(
+            f"bitcast {floats} {self.emit(f'call {floats} @llvm.arithmetic.fence({floats} {given})')} to {kind}"
+        )
+
+
+def _is_update_by_choice(store: Store) -> bool:
+    """LLVM would make it a masked store, which is slow on many CPUs and cannot be forwarded to the next load."""
+    return isinstance(store.value, Op) and store.value.name == "select" and store.buffer in store.value.reads
 
 
 def _is_shared(source: Var | Buffer | None) -> bool:

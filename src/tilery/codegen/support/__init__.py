@@ -11,6 +11,9 @@ from tilery.target import Target
 SERVICES = {"trace": 3, "fail": 3, "print": 2, "lock": 0, "unlock": 0}
 """The routines that IR may call, and how many values each takes after its buffer."""
 
+IMPORTS = ("parallel", "team", "member", *SERVICES)
+"""All that compiled code may call of it."""
+
 _PAUSES = {"x86_64": "call void @llvm.x86.sse2.pause()", "aarch64": "call void @llvm.aarch64.hint(i32 1)"}
 _MADV_HUGEPAGE, _MADV_NORMAL = 14, 0
 
@@ -18,7 +21,10 @@ _MADV_HUGEPAGE, _MADV_NORMAL = 14, 0
 def support_code(target: Target, *extra_sources: str) -> bytes:
     files = Path(__file__).parent
     text = "\n".join(
-        [*((files / f"{name}.ll").read_text() for name in ("pool", "scratch", "trace", "kernels")), *extra_sources]
+        [
+            *((files / f"{name}.ll").read_text() for name in ("pool", "scratch", "trace", "kernels", "team")),
+            *extra_sources,
+        ]
     )
     linux = "linux" in target.triple
     text = Template(text).substitute(
@@ -28,3 +34,7 @@ def support_code(target: Target, *extra_sources: str) -> bytes:
         max_threads=config.MAX_THREADS,
     )
     return cache.cached(text, target, lambda: cache.Artifact(machine.object_code(text, target, optimise=False))).code
+
+
+def template(name: str) -> Template:
+    return Template(Path(__file__).with_name(f"{name}.in").read_text())

@@ -38,6 +38,7 @@ define void @tilery_reset() nounwind {
   store i64 0, ptr @started
   store i64 0, ptr @gate
   store i64 0, ptr @sleepers
+  call i32 @pthread_key_create(ptr @membership, ptr null)
   call i32 @pthread_mutex_init(ptr @mutex, ptr null)
   call i32 @pthread_cond_init(ptr @wakeup, ptr null)
   ret void

@@ -1,0 +1,36 @@
+"""The MLIR back end: linalg, scheduled by a script in the transform dialect. It needs mlir-opt and mlir-translate."""
+
+from functools import partial
+
+from tilery.backends import backend
+from tilery.backends.mlir import payload, script, tools
+from tilery.codegen.llvm.generator import LLVM
+from tilery.graph.kernel import Kernel
+from tilery.graph.opaque import Host
+from tilery.ir.statements import Allocate, Block, Foreign, foreign_call
+from tilery.schedule.nest import Nest
+from tilery.schedule.peeling import peeled
+from tilery.schedule.translation import LOOP_PRIMITIVES, Translator
+
+__all__ = ["Backend"]
+
+
+class _MlirTranslator(Translator):
+    name, primitives = "mlir", LOOP_PRIMITIVES
+
+    @property
+    def version(self) -> str:
+        return tools.version()
+
+    def body(self, kernel: Kernel, nest: Nest, host: Host) -> Block:
+        version = tools.major_version()
+        function = payload.function(kernel, version)
+        transforms = script.script(peeled(nest, kernel.compute), kernel.compute.axes, version)
+        foreign = Foreign(
+            f"{function.text}\n{transforms}", partial(tools.llvm_ir, function.text, transforms, host.target)
+        )
+        return (*map(Allocate, function.temporaries), *foreign_call("mlir", foreign, function.parameters))
+
+
+class Backend(backend.Backend):
+    generator, translator = LLVM, _MlirTranslator()

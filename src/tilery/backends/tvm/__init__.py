@@ -1,0 +1,45 @@
+"""The TVM back end, which replays a schedule on TVM's own primitives. It needs the extra `tvm`."""
+
+from functools import cached_property
+from importlib import import_module, metadata
+
+from tilery.backends import backend
+from tilery.codegen.llvm.generator import LLVM
+from tilery.errors import CompileError
+from tilery.graph.kernel import Kernel
+from tilery.graph.opaque import Host
+from tilery.ir.statements import Block
+from tilery.schedule.nest import Nest
+from tilery.schedule.translation import LOOP_PRIMITIVES, Translator
+
+__all__ = ["Backend"]
+
+_REMEDY = "install it with: pip install 'tilery[tvm]'"
+
+
+class _TvmTranslator(Translator):
+    name = "tvm"
+    primitives = (*LOOP_PRIMITIVES, "buffer_at", "pack_at", "fuse_producer_at", "fuse_consumer_at")
+
+    @cached_property
+    def version(self) -> str:
+        """Read without importing TVM, which takes seconds that a cached module does not need."""
+        try:
+            version = metadata.version("apache-tvm")
+        except metadata.PackageNotFoundError:
+            raise CompileError(f"the tvm back end needs apache-tvm; {_REMEDY}") from None
+        if not version.startswith("0.27."):
+            raise CompileError(f"the tvm back end needs apache-tvm 0.27, but this is {version}; {_REMEDY}")
+        return version
+
+    def body(self, kernel: Kernel, nest: Nest, host: Host) -> Block:
+        try:
+            translation = import_module(f"{__name__}.translation")
+        except (ImportError, OSError, RuntimeError) as problem:
+            raise CompileError(f"apache-tvm {self.version} cannot be imported ({problem}); {_REMEDY}") from None
+        body: Block = translation.translate(kernel, nest, host)
+        return body
+
+
+class Backend(backend.Backend):
+    generator, translator = LLVM, _TvmTranslator()

@@ -1,0 +1,102 @@
+"""From a kernel and its nest, through TVM, to LLVM IR."""
+
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from string import Template
+from typing import Any
+
+import tvm
+from tvm import tirx
+
+from tilery.backends.tvm.replay import replay
+from tilery.codegen.llvm import machine
+from tilery.errors import AllocationError, CompileError, ScheduleError, TileryError
+from tilery.events import ERRORS
+from tilery.graph.kernel import Kernel
+from tilery.graph.opaque import Host
+from tilery.ir.statements import Block, Foreign, foreign_call
+from tilery.schedule.nest import Nest
+from tilery.schedule.peeling import peeled, with_tiles_spelled_out
+from tilery.target import Target
+
+_NO_MEMORY = (ERRORS.index(AllocationError), "TVM's code cannot allocate its buffers", "")
+_UNWANTED = re.compile(r" nuw\b|,? !dbg !\d+|^\s*#dbg_.*|^!llvm\.dbg\.cu.*", re.MULTILINE)
+"""The promise that unsigned arithmetic never wraps, and debugging information."""
+
+
+def translate(kernel: Kernel, nest: Nest, host: Host) -> Block:
+    sources = [each.of_nothing(each.parallel_axes) if each.reduces_nothing else each for each in kernel.sources]
+    kernel = replace(kernel, sources=tuple(sources))
+    try:
+        function = _scheduled(kernel, peeled(nest, kernel.compute))
+    except ScheduleError:  # TVM moves no block into a segment, so these tails stay its own business
+        function = _scheduled(kernel, with_tiles_spelled_out(nest))
+    if _NO_MEMORY not in host.failures:
+        host.failures.append(_NO_MEMORY)
+    build = partial(_llvm_ir, function, host.target, host.failures.index(_NO_MEMORY) + 1)
+    return foreign_call("tvm", Foreign(function.script(), build), [*kernel.tensors, kernel.output, host.record])
+
+
+@contextmanager
+def _reporting(error: type[TileryError], what: str) -> Iterator[None]:
+    try:
+        yield
+    except TileryError:
+        raise
+    except (RuntimeError, ValueError) as problem:
+        reason = (str(problem).strip().splitlines() or [""])[-1]
+        raise error(f"TVM {what}: {reason[:400]}. The llvm and c back ends take any legal schedule") from None
+
+
+def _scheduled(kernel: Kernel, nest: Nest) -> Any:
+    with _reporting(ScheduleError, f"refuses the schedule of {kernel.node.name!r}"):
+        return replay(kernel, nest)
+
+
+def _llvm_ir(function: Any, target: Target, failure: int, symbol: str) -> str:
+    features = [f"+{feature}" for feature in sorted(target.features)]
+    module = tvm.IRModule({"tvm_kernel": _on_pointers(function)})
+    options: dict[str, Any] = {
+        "kind": "llvm",
+        "mtriple": target.triple,
+        "mcpu": machine.baseline_cpu(target),
+        "mattr": features,
+    }
+    options["opt-level"] = 0  # `adopted` optimises it
+    settings = tvm.transform.PassContext(config={"tirx.disable_cse_tir": True})  # it loses variables; LLVM has its own
+    with _reporting(CompileError, "cannot compile the kernel"), settings:
+        compiled = tvm.compile(module, options, tir_pipeline="tilery").mod.inspect_source("ll")
+    parameters = ", ".join(f"ptr %buffer{place}" for place in range(len(function.params)))
+    runtime = Template(Path(__file__).with_name("runtime.ll").read_text()).substitute(
+        parameters=parameters, failure=failure
+    )
+    return machine.adopted([_UNWANTED.sub("", compiled), runtime], symbol, target)
+
+
+def _on_pointers(function: Any) -> Any:
+    """TVM's own convention takes DLTensors, and assumes that their data start on cache lines."""
+    pointers = [tirx.Var(f"{buffer.name}_data", tirx.buffer_data_pointer_type(buffer)) for buffer in function.params]
+    declarations = [tirx.DeclBuffer(buffer, data=data) for buffer, data in zip(function.params, pointers, strict=True)]
+    body = tirx.SeqStmt([*declarations, function.body])
+    plain = tirx.PrimFunc(pointers, body, tvm.ir.PrimType("int32"), function.attrs)
+    return plain.with_attr({"global_symbol": "tvm_kernel", "calling_conv": 1})  # marks the convention as settled
+
+
+def _on_this_device(function: Any, *_: Any) -> Any:
+    """Allocations need what TVM's own convention would have read from the DLTensors."""
+    body = function.body
+    for name, value in (("device_type", tvm.cpu().dlpack_device_type()), ("device_id", 0)):
+        body = tirx.AttrStmt("default", name, tirx.const(int(value), "int32"), body)
+    return function.with_body(body)
+
+
+def _pipeline() -> tuple[Any, ...]:
+    lowering, *finishing = tirx.get_tir_pipeline("s_tir")
+    return tvm.transform.Sequential([lowering, tirx.transform.prim_func_pass(_on_this_device, opt_level=0)]), *finishing
+
+
+tirx.register_tir_pipeline("tilery", _pipeline)

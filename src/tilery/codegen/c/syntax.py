@@ -1,0 +1,64 @@
+"""How C spells types, constants and names."""
+
+from __future__ import annotations
+
+import math
+import re
+
+import numpy as np
+
+from tilery.dtypes import BOOL, FLOAT32, INT32, INT64, UINT64, DType, carrier
+from tilery.ir.expressions import Buffer, Number, Var
+from tilery.ir.statements import Function
+
+
+def element(dtype: DType, lanes: int) -> DType:
+    """Each lane of a mask is 0 or -1 in 32 bits."""
+    return INT32 if dtype is BOOL and lanes > 1 else carrier(dtype)
+
+
+def literal(value: Number, dtype: DType) -> str:
+    if dtype is BOOL:
+        return "true" if value else "false"
+    if dtype.is_narrow_float:
+        return hex(np.asarray(value, dtype.numpy).view(np.uint16).item())
+    if not dtype.is_float:
+        return "INT64_MIN" if value == INT64.lowest else f"{value}{'u' * (dtype is UINT64)}"
+    if math.isfinite(value):
+        return str(np.float32(value)) + "f" if dtype is FLOAT32 else repr(float(value))
+    special = "NAN" if math.isnan(value) else "-" * (value < 0) + "INFINITY"
+    return special if dtype is FLOAT32 else f"(double){special}"
+
+
+class Names:
+    """Gives each thing an identifier close to its own name.
+
+    All but the shortest end in an underscore, which no keyword, macro or helper does.
+    """
+
+    def __init__(self) -> None:
+        self._given: dict[object, str] = {}
+        self._uses: dict[str, int] = {}
+        self._taken: set[str] = set()
+
+    def inner(self) -> Names:
+        """For the inside of a function, where the names so far must stay visible."""
+        names = Names()
+        names._taken = set(self._taken)
+        return names
+
+    def renew(self, thing: Var) -> None:
+        self._given.pop(thing, None)
+
+    def __call__(self, thing: Var | Buffer | Function) -> str:
+        if thing not in self._given:
+            stem = re.sub(r"[^A-Za-z0-9]+", "_", thing.name[:40]).strip("_")
+            stem = stem if stem[:1].isalpha() else f"v{stem}"
+            name = stem
+            while name in self._taken:
+                self._uses[stem] = self._uses.get(stem, 0) + 1
+                name = f"{stem}{'_' * stem[-1].isdigit()}{self._uses[stem]}"
+            self._taken.add(name)
+            is_safe = re.fullmatch(r"[A-Za-z][0-9_]*", name) and not isinstance(thing, Function)
+            self._given[thing] = name if is_safe else f"{name}_"
+        return self._given[thing]

@@ -1,0 +1,1 @@
+"""Writes compiled graphs for programs that have neither Python nor Tilery."""

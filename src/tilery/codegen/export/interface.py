@@ -1,0 +1,86 @@
+"""An exported graph as C sees it: its symbol, its parameters, its header, and where its data lie."""
+
+import ctypes
+import ctypes.util
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from tilery.codegen.cache import Artifact
+from tilery.codegen.support import template
+from tilery.dtypes import Array
+from tilery.errors import CompileError, brief
+from tilery.ir.expressions import Buffer
+from tilery.target import CACHE_LINE, Target
+
+MAX_SYMBOL_LENGTH = 200
+_KEYWORDS = """
+    alignas alignof asm auto bool break case catch char class const constexpr continue default delete do double
+    else enum explicit export extern false float for friend goto if inline int long mutable namespace new nullptr
+    operator private protected public register restrict return short signed sizeof static static_assert struct
+    switch template this thread_local throw true try typedef typename typeof union unsigned using virtual void
+    volatile while and and_eq bitand bitor compl not not_eq or or_eq xor xor_eq
+""".split()  # noqa: SIM905
+
+
+@dataclass(frozen=True)
+class Bundle:
+    """A compiled program with its data. `main` takes inputs, outputs and `bound`; `prepare`, the other two."""
+
+    name: str
+    target: Target
+    artifact: Artifact
+    inputs: Sequence[Buffer]
+    outputs: Sequence[Buffer]
+    bound: Sequence[Buffer]
+    constants: Mapping[Buffer, Array]
+    derived: Sequence[Buffer]
+
+
+def check_symbol(name: str) -> None:
+    if not re.fullmatch(r"[A-Za-z_]\w*", name, re.ASCII) or name in _KEYWORDS or len(name) > MAX_SYMBOL_LENGTH:
+        raise CompileError(
+            f"the graph's name becomes its symbol, so it must be a C identifier of at most {MAX_SYMBOL_LENGTH} "
+            f"characters; got {brief(name)}. Use letters, digits and underscores, and no keyword"
+        )
+
+
+def check_name_is_free(name: str) -> None:
+    """A library that defined one of the C library's symbols would replace it for the whole process."""
+    libraries = [ctypes.CDLL(ctypes.util.find_library(library)) for library in ("c", "m")]
+    if name == "main" or name.startswith(("tilery_", "__")) or any(hasattr(each, name) for each in libraries):
+        raise CompileError(f"export: the name {name!r} is taken by C or by Tilery; give the graph another")
+
+
+def parameters(bundle: Bundle) -> list[tuple[str, str, Buffer]]:
+    """Each parameter's type and name. The prefix keeps a tensor's name from meaning anything else in C."""
+    return [
+        (f"{qualifier}{buffer.dtype.c_name} *", f"{role}{place}{_suffix(buffer.name)}", buffer)
+        for role, qualifier, buffers in (("input", "const ", bundle.inputs), ("output", "", bundle.outputs))
+        for place, buffer in enumerate(buffers)
+    ]
+
+
+def _suffix(name: str) -> str:
+    return f"_{name}" if re.fullmatch(r"[A-Za-z]\w{0,40}", name, re.ASCII) else ""
+
+
+def header_text(bundle: Bundle, threads: str) -> str:
+    """`threads` is a sentence on how their number is chosen."""
+    declared = parameters(bundle)
+    lines = [
+        f"    {kind}{name}{',' * (place < len(declared) - 1)}  /* {buffer.dtype}{list(buffer.shape)} */"
+        for place, (kind, name, buffer) in enumerate(declared)
+    ]
+    return template("header.h").substitute(
+        name=bundle.name, cpu=bundle.target.cpu, parameters="\n".join(lines), threads=threads
+    )
+
+
+def placed(buffers: Sequence[Buffer], base: str) -> tuple[dict[Buffer, str], int]:
+    """The address of each when they lie one after another on cache lines, and their bytes together."""
+    places, end = {}, 0
+    for buffer in buffers:
+        places[buffer] = f"{base} + {end}"
+        end += buffer.nbytes + -buffer.nbytes % CACHE_LINE
+    return places, end
