@@ -35,7 +35,7 @@ def prim_func(kernel: Kernel, staged: Sequence[int]) -> Any:
         if operand not in tensors and source.reducer is None
     }
     result = _stages(kernel.compute.rewritten(inlining(readers)), tensors, MAIN, EPILOGUE)
-    return te.create_prim_func([*inputs, result], "int64")
+    return te.create_prim_func([*inputs, result])
 
 
 def _sizes(shape: Sequence[Size]) -> list[Any]:

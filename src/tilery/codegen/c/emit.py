@@ -146,6 +146,8 @@ class _FunctionPrinter:
                     self._block(body)
             case If(condition, then, otherwise):
                 test = values.of(condition)
+                if otherwise and any(isinstance(inner, For) for inner in visit.statements(then)):
+                    test = f"TILERY_USUALLY({bare(test)})"
                 with self._braces(f"if ({bare(test)})" if then else f"if (!{test})"):
                     self._block(then or otherwise)
                 if then and otherwise:

@@ -62,7 +62,7 @@ class Values:
                 text = literal(node.value, node.dtype)
                 return f"({text})" if text[0] in "-(" else text
             case Lanes():
-                return f"(({self._helpers.type(INDEX, node.lanes)}){{{', '.join(map(str, range(node.lanes)))}}})"
+                return self._ramp(node)
             case Sum():
                 return self._sum(node)
             case Load():
@@ -71,6 +71,9 @@ class Values:
                 return self._shuffle(node)
         assert isinstance(node, Op)
         return self._operation(node)
+
+    def _ramp(self, node: Expr) -> str:
+        return f"(({self._helpers.type(node.dtype, node.lanes)}){{{', '.join(map(str, range(node.lanes)))}}})"
 
     def _sum(self, node: Sum) -> str:
         reach = abs(node.constant) + sum(abs(factor) * max(-term.low, term.high) for term, factor in node.terms)
@@ -114,7 +117,8 @@ class Values:
             left = f"({helpers.type(dtype)}){left}"
         text = f"({left} {operator} {right})"
         if name in COMPARISONS and lanes > 1:
-            return f"__builtin_convertvector({bare(text)}, {helpers.type(BOOL, lanes)})"
+            mask = helpers.type(BOOL, lanes)
+            return f"(({mask}){text})" if dtype.size == 4 else f"__builtin_convertvector({bare(text)}, {mask})"
         return text
 
     def _function(self, node: Op) -> str | None:
@@ -145,6 +149,8 @@ class Values:
 
     def _cast(self, node: Op) -> str:
         (source,), lanes = node.operands, node.lanes
+        if isinstance(source, Lanes) and node.name == "cast":
+            return self._ramp(node)
         value, kind = self.of(source), self._helpers.type(node.dtype, lanes)
         if carrier(source.dtype) is carrier(node.dtype):
             return value
