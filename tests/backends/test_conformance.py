@@ -148,3 +148,12 @@ def test_symbolic_sizes_and_any_number_of_threads(backend):
     for rows, threads in ((200, 1), (200, 7), (3, 2)):
         tilery.set_num_threads(threads)
         check_module(module, [x := integers((rows, 64))], x @ w)
+
+
+@pytest.mark.parametrize("name", ["llvm", "c", "tvm"])
+def test_a_fused_producer_that_keeps_its_reduced_axis_and_has_an_epilogue(name):
+    x = integers((12, 16))
+    s = backend_class(name)(graph_of(lambda x: x - O.mean(x, 1, keepdims=True), x)).get_scheduler()
+    s.tile("i", {"i1": 4})
+    s.fuse_producer_at("i", 1)
+    check_module(s.backend.get_compiler().compile(s.schedule()), [x], x - x.mean(1, keepdims=True))

@@ -6,7 +6,7 @@ import sys
 
 import numpy as np
 import pytest
-from support.harness import graph_of, integers, matmul_backend, python, skip_outside_ci
+from support.harness import backend_class, graph_of, integers, matmul_backend, python, skip_outside_ci
 
 import tilery.op as O
 from tilery.arrays import load, save
@@ -161,3 +161,20 @@ def test_bad_input_is_one_clear_line(line, message, tilery, tmp_path):
 def test_it_runs_as_a_module():
     code = "import runpy, sys; sys.argv[1:] = ['--version']; runpy.run_module('tilery', run_name='__main__')"
     assert python(code).startswith("tilery 0.")
+
+
+def test_bench_compares_back_ends(tilery):
+    backend_class("c")
+    code, output = tilery("bench matmul:24x32x16 --backend llvm,c --rounds 1")
+    assert code == 0 and "Tilery (llvm)" in output and "Tilery (c)" in output
+    assert list(json.loads(tilery("bench matmul:24x32x16 --backend c,llvm --rounds 1 --json")[1])["backends"]) == [
+        "c",
+        "llvm",
+    ]
+    assert "the back ends are 'llvm', 'c', 'tvm', 'mlir'" in tilery("bench matmul:4x4x4 --backend llvm,gcc")[1]
+
+
+def test_export_as_c(tilery, tmp_path):
+    assert tilery("export linear:4x8x8 --format c -o out/") == (0, "wrote out/linear.c and out/linear.h\n")
+    assert sorted(path.name for path in (tmp_path / "out").iterdir()) == ["linear.c", "linear.h"]
+    assert "the formats are" in tilery("export linear:4x8x8 --format rust")[1]

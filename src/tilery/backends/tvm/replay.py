@@ -146,15 +146,17 @@ class _Replay:
         """An elementwise producer is inlined into the copy at the end, which makes that the slice of it."""
         s, position = self._schedule, action["input_idx"]
         copy = s.get_sblock(stages.operand_name(position))
-        if position in point.copies or self._kernel.sources[position].reducer is None:
-            source = point.copies.get(position, stages.operand_name(position))
-            reads = [place for place, region in enumerate(s.get(point.block).reads) if region.source.name == source]
-            if not reads:
-                raise ScheduleError(f"{action.name}: TVM reads input {position} only after the loops, not inside them")
-            copy = s.cache_read(point.block, reads[0], "global", [point.block])
-        else:
+        reduces = position not in point.copies and self._kernel.sources[position].reducer is not None
+        source = point.copies.get(position, stages.operand_name(position))
+        reads = [place for place, region in enumerate(s.get(point.block).reads) if region.source.name == source]
+        if not reads:
+            raise ScheduleError(f"{action.name}: TVM reads input {position} only after the loops, not inside them")
+        if reduces:
             _check_whole(action, point)
-        s.compute_at(copy, point.loop, preserve_unit_loops=True)
+        else:
+            copy = s.cache_read(point.block, reads[0], "global", [point.block])
+        for block in [copy, s.get_sblock(stages.totals_name(position))] if reduces else [copy]:
+            s.compute_at(block, point.loop, preserve_unit_loops=True)
         buffer = s.get(copy).writes[0].source
         if action.arguments.get("pad") and len(buffer.shape) > 1:
             line = CACHE_LINE // self._kernel.operands[position].dtype.size

@@ -1,12 +1,13 @@
 """A kernel as TVM's tensor expressions: the staged operands, the operator itself, and its epilogue."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 from tvm import te, tirx
 
 from tilery.backends.tvm.expressions import constant, translated
-from tilery.compute.definition import Axis, Compute, extents, inlining
+from tilery.compute.definition import Axis, Compute, axes_over, extents, inlining
 from tilery.dtypes import INDEX, stored
 from tilery.graph.kernel import Kernel
 from tilery.ir.expressions import Buffer, Expr, Size, Var, static
@@ -19,6 +20,10 @@ def operand_name(position: int) -> str:
     return f"operand{position}"
 
 
+def totals_name(position: int) -> str:
+    return f"totals{position}"
+
+
 def prim_func(kernel: Kernel, staged: Sequence[int]) -> Any:
     """It takes the kernel's tensors and its output. Operands that are not `staged` are computed where they are read."""
     tensors = {
@@ -28,13 +33,13 @@ def prim_func(kernel: Kernel, staged: Sequence[int]) -> Any:
     inputs = list(tensors.values())
     for position in staged:
         operand, source = kernel.operands[position], kernel.sources[position]
-        tensors[operand] = _stages(source, tensors, operand_name(position), f"{operand_name(position)}_finished")
+        tensors[operand] = _producer(reducing_numbers(source), tensors, position)
     readers = {
         operand: source.element
         for operand, source in zip(kernel.operands, kernel.sources, strict=True)
         if operand not in tensors and source.reducer is None
     }
-    result = _stages(kernel.compute.rewritten(inlining(readers)), tensors, MAIN, EPILOGUE)
+    result = _main(reducing_numbers(kernel.compute.rewritten(inlining(readers))), tensors)
     return te.create_prim_func([*inputs, result])
 
 
@@ -42,11 +47,28 @@ def _sizes(shape: Sequence[Size]) -> list[Any]:
     return [constant(static(size), INDEX) for size in shape]
 
 
-def _stages(given: Compute, tensors: dict[Buffer, Any], name: str, epilogue_name: str) -> Any:
+def _main(compute: Compute, tensors: dict[Buffer, Any]) -> Any:
     """The result has a dimension for each parallel axis."""
-    compute, axes = reducing_numbers(given), given.parallel_axes
+    axes = compute.parallel_axes
     if compute.reducer is None:
-        return _mapped(axes, compute.finished(compute.value), tensors, name)
+        return _mapped(axes, compute.finished(compute.value), tensors, MAIN)
+    totals = _reduced(compute, tensors, MAIN)
+    if compute.epilogue is compute.result:
+        return tensors[totals]
+    return _mapped(axes, compute.finished(totals[axes]), tensors, EPILOGUE)
+
+
+def _producer(source: Compute, tensors: dict[Buffer, Any], position: int) -> Any:
+    if source.reducer is not None:
+        totals = _reduced(source, tensors, totals_name(position))
+        source = replace(source, value=totals[source.parallel_axes], reducer=None)
+    axes = axes_over(source.shape)
+    return _mapped(axes, source.element(axes), tensors, operand_name(position))
+
+
+def _reduced(compute: Compute, tensors: dict[Buffer, Any], name: str) -> Buffer:
+    """Adds the values before the epilogue to `tensors`."""
+    axes = compute.parallel_axes
     terms = {
         axis: te.reduce_axis(_sizes([0, axis.extent]), f"r{place}") for place, axis in enumerate(compute.reduction_axes)
     }
@@ -56,11 +78,9 @@ def _stages(given: Compute, tensors: dict[Buffer, Any], name: str, epilogue_name
         variables = dict(zip(axes, indices, strict=True)) | {axis: each.var for axis, each in terms.items()}
         return reducer(translated(compute.value, variables, tensors), list(terms.values()))
 
-    total = te.compute(_sizes(extents(axes)), reduced, name)
-    if compute.epilogue is compute.result:
-        return total
-    totals = Buffer("totals", compute.value.dtype, extents(axes))
-    return _mapped(axes, compute.finished(totals[axes]), tensors | {totals: total}, epilogue_name)
+    totals = Buffer(name, compute.value.dtype, extents(axes))
+    tensors[totals] = te.compute(_sizes(totals.shape), reduced, name)
+    return totals
 
 
 def _mapped(axes: Sequence[Axis], value: Expr, tensors: dict[Buffer, Any], name: str) -> Any:
