@@ -6,7 +6,7 @@ import numpy as np
 import threadpoolctl
 import torch
 
-from benchmarks import backends, convolution, gemm, npu, operators, overheads, sparse, tiles, weights
+from benchmarks import backends, convolution, gemm, models, npu, operators, overheads, sparse, tiles, weights
 from benchmarks.report import console
 from tilery.target import host
 
@@ -18,6 +18,7 @@ SUITES = {
     "operators": operators.breadth,
     "backends": backends.one_schedule,
     "c": backends.c_against_llvm,
+    "models": models.run,
     "overheads": overheads.run,
     "weights": weights.run,
     "npu": npu.run,

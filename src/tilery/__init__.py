@@ -1,7 +1,9 @@
 """Tilery: a tensor compiler and runtime."""
 
+from collections.abc import Mapping
 from importlib import import_module
 from types import ModuleType
+from typing import Any
 
 from tilery import arrays, op, runtime, tile
 from tilery.backends.backend import Backend
@@ -19,6 +21,7 @@ from tilery.errors import (
     ScheduleError,
     TensorFileError,
     TileryError,
+    UnsupportedModelError,
 )
 from tilery.graph.files import load_graph
 from tilery.graph.graph import Graph
@@ -31,12 +34,22 @@ from tilery.schedule.scheduler import Schedule, Scheduler
 
 __all__ = [
     "__version__", "op", "arrays", "runtime", "tile", "gnn", "scatter", "compat",
-    "compile", "load_graph", "set_num_threads", "get_num_threads", "DEFAULT_ROOT",
+    "compile", "load_graph", "from_onnx", "set_num_threads", "get_num_threads", "DEFAULT_ROOT",
     "TensorType", "ConstantTensorType", "Tensor", "Operator", "Operation", "Node", "Graph",
     "Backend", "Scheduler", "Schedule", "Compiler", "Module", "Evaluator", "Executor",
     "TileryError", "GraphError", "ScheduleError", "CompileError", "ArgumentError", "AllocationError",
-    "TensorFileError", "HostRuntimeError",
+    "TensorFileError", "HostRuntimeError", "UnsupportedModelError",
 ]  # fmt: skip
+
+
+def from_onnx(path: Any, shapes: Mapping[str, Any] | None = None, *, winograd: bool = True) -> Graph:
+    """An ONNX model as a graph, with its inputs and outputs in the file's order. It needs the extra `onnx`.
+
+    `shapes` gives inputs their shapes, or symbols such as "batch" their sizes. Those left open are taken from each
+    call. Without `winograd`, 3×3 convolutions are computed directly, which is slower and a little more exact.
+    """
+    graph: Graph = import_module("tilery.interop.onnx.graphs").from_onnx(path, shapes, winograd=winograd)
+    return graph
 
 
 def __getattr__(name: str) -> ModuleType:

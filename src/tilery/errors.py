@@ -11,6 +11,10 @@ class GraphError(TileryError, ValueError):
     """A graph, an operator's arguments or a graph file is not valid."""
 
 
+class UnsupportedModelError(GraphError, NotImplementedError):
+    """A valid model uses what Tilery cannot import."""
+
+
 class ScheduleError(TileryError, ValueError):
     """A scheduling directive cannot take effect."""
 

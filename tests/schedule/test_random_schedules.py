@@ -71,8 +71,9 @@ def test_every_access_stays_inside_its_buffer_at_both_levels():
             arrays |= {
                 buffer: np.full(buffer.shape, 99, buffer.dtype.numpy) for buffer in lowered.outputs + lowered.derived
             }
-            for entry in filter(None, (program.prepare, program.main)):
-                interpreter.run(entry, [arrays[buffer] for buffer in entry.parameters])
+            for step in range(len(lowered.steps)):
+                interpreter.run(program.prepare, [*map(arrays.get, program.prepare.parameters[:-1]), np.asarray(step)])
+            interpreter.run(program.main, [arrays[buffer] for buffer in program.main.parameters])
             assert_matches(arrays[lowered.outputs[0]], case.expected)
 
 

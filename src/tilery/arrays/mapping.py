@@ -20,22 +20,23 @@ _HUGE_PAGE = 2 << 20
 class _FileBytes:
     """The owner at the end of every mapped array's chain of bases."""
 
-    def __init__(self, offset: int, nbytes: int) -> None:
+    def __init__(self, offset: int, nbytes: int, is_read_only: bool) -> None:
         """A large region lies as far into a huge page as it does in the file, so that it can be mapped by those."""
         grain = _HUGE_PAGE if nbytes >= _HUGE_PAGE else mmap.ALLOCATIONGRANULARITY
         self.pages = mmap.mmap(-1, nbytes + grain, flags=mmap.MAP_PRIVATE | _MAP_NORESERVE)
         self.start = ctypes.addressof(ctypes.c_char.from_buffer(self.pages))
         self.address = self.start + (offset - self.start) % grain
-        self.__array_interface__ = {"version": 3, "typestr": "|u1", "shape": (nbytes,), "data": (self.address, False)}
+        self.is_read_only, data = is_read_only, (self.address, is_read_only)
+        self.__array_interface__ = {"version": 3, "typestr": "|u1", "shape": (nbytes,), "data": data}
 
 
-def map_bytes(descriptor: int, offset: int, nbytes: int, *, shared: bool = False) -> Array:
+def map_bytes(descriptor: int, offset: int, nbytes: int, *, shared: bool = False, read_only: bool = False) -> Array:
     """Writes reach the file only if the mapping is `shared`. Raises OSError if the system refuses.
 
     Python's own file mappings each keep a descriptor, so the file is placed over an anonymous one. That still
     unmaps the pages when the last view goes.
     """
-    owner, lead = _FileBytes(offset, nbytes), offset % mmap.ALLOCATIONGRANULARITY
+    owner, lead = _FileBytes(offset, nbytes, read_only), offset % mmap.ALLOCATIONGRANULARITY
     page, protection = owner.address - lead, mmap.PROT_READ | mmap.PROT_WRITE
     flags = (mmap.MAP_SHARED if shared else mmap.MAP_PRIVATE) | _MAP_FIXED | _MAP_NORESERVE
     if _system_mmap()(page, lead + nbytes, protection, flags, descriptor, offset - lead) != page:
@@ -45,6 +46,10 @@ def map_bytes(descriptor: int, offset: int, nbytes: int, *, shared: bool = False
 
 def is_mapped(array: Array) -> bool:
     return _owner(array) is not None
+
+
+def is_read_only_mapping(array: Array) -> bool:
+    return (owner := _owner(array)) is not None and owner.is_read_only
 
 
 def release_pages(region: Array) -> None:

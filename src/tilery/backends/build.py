@@ -1,15 +1,16 @@
 """One graph of known sizes on its way to machine code."""
 
 from collections.abc import Mapping
+from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
-from tilery import config
+from tilery import config, progress
 from tilery.codegen import cache
 from tilery.codegen.export.interface import Bundle
 from tilery.codegen.generator import Generator
-from tilery.dtypes import as_dtype
+from tilery.dtypes import INT64, as_dtype
 from tilery.graph.graph import Graph
 from tilery.graph.node import Node
 from tilery.graph.opaque import OpaqueOperator
@@ -27,6 +28,9 @@ from tilery.schedule.translation import Translator
 from tilery.storage import write_whole
 from tilery.target import Target
 
+_WORTH_A_BAR = 40
+"""Nodes from which compiling takes a second or more."""
+
 
 @dataclass(frozen=True)
 class Build:
@@ -39,6 +43,7 @@ class Build:
     target: Target
     device: Device | None = None
     is_traced: bool = False
+    is_profiled: bool = False
 
     @cached_property
     def image(self) -> Image:
@@ -46,6 +51,8 @@ class Build:
             self._dump(folder)
         graph, artifact = self.graph, cache.cached(self._description(), self.target, self._compile)
         inputs, outputs = (list(map(_parameter, nodes)) for nodes in (graph.inputs_nodes, graph.results))
+        if self.is_profiled:
+            outputs.append(Parameter("laps", INT64, (self.lowered.outputs[-1].size,)))
         constants = [node.array for node in graph.all_nodes if node.array is not None]
         return Image(graph.name, self.target, artifact, inputs, outputs, constants, self.device, self.is_traced)
 
@@ -55,7 +62,7 @@ class Build:
             [buffer_for(node.name, node.type) for node in nodes] for nodes in (graph.inputs_nodes, graph.results)
         )
         constants = {buffer_for(node.name, node.type): node.array for node in graph.all_nodes if node.array is not None}
-        derived = [Buffer("packed weights", as_dtype(dtype), tuple(shape)) for dtype, shape in artifact.derived]
+        derived = [Buffer("packed weights", as_dtype(dtype), tuple(shape)) for dtype, shape, *_ in artifact.derived]
         bound = [[*constants, *derived][place] for place in artifact.bound]
         return Bundle(graph.name, self.target, artifact, inputs, outputs, bound, constants, derived)
 
@@ -75,7 +82,7 @@ class Build:
         ]
         groups = [graph.inputs_nodes, graph.results, *(node.sources for node in graph.all_nodes)]
         edges = [[places[node] for node in group] for group in groups]
-        machine = (target.l1_bytes, target.l2_bytes, target.threads, self.device, self.is_traced)
+        machine = (target.l1_bytes, target.l2_bytes, target.threads, self.device, self.is_traced, self.is_profiled)
         operators = [node.operator for node in graph.nodes.values() if isinstance(node.operator, OpaqueOperator)]
         # A user's kernel may have been edited, so its code must be looked at.
         code = all(each.is_built_in for each in operators) or (program_text(self.flat()), self.lowered.failures)
@@ -85,7 +92,13 @@ class Build:
     @cached_property
     def lowered(self) -> LoweredGraph:
         lowered = lower_graph(
-            self.graph, self.plans, self.target, self.device, is_traced=self.is_traced, translator=self.translator
+            self.graph,
+            self.plans,
+            self.target,
+            self.device,
+            is_traced=self.is_traced,
+            is_profiled=self.is_profiled,
+            translator=self.translator,
         )
         for kernel in lowered.kernels:
             check_capacity(kernel, self.device)
@@ -101,11 +114,21 @@ class Build:
         return self.generator.assembly(self.generator.source(self.flat(), self.target), self.target)
 
     def _compile(self) -> cache.Artifact:
-        flat = self.flat()
-        code = self.generator.object_code(self.generator.source(flat, self.target), self.target)
+        with progress.shown(f"compiling {self.graph.name}") if len(self.graph.nodes) >= _WORTH_A_BAR else nullcontext():
+            flat = self.flat()
+            for _ in progress.steps([flat], "machine code"):
+                code = self.generator.object_code(self.generator.source(flat, self.target), self.target)
         lowered = self.lowered
         places = {buffer: place for place, buffer in enumerate([*lowered.constants, *lowered.derived])}
-        derived = [(buffer.dtype.name, list(map(static, buffer.shape))) for buffer in lowered.derived]
+        derived = [
+            (
+                step.result.dtype.name,
+                list(map(static, step.result.shape)),
+                step.recipe,
+                [places[each] for each in step.needs],
+            )
+            for step in lowered.steps
+        ]
         bound = [places[buffer] for buffer in lowered.bound]
         return cache.Artifact(code, flat.shared_bytes, flat.worker_bytes, derived, bound, lowered.failures)
 

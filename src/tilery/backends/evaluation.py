@@ -62,7 +62,9 @@ class Executor:
         """What validation found in the last `execute`."""
         if parameters is None:
             self._executable = module.specialised().executable
-            self._inputs: Sequence[Any] = validation.random_inputs(self._executable.inputs)
+            self._inputs: Sequence[Any] = validation.random_inputs(
+                self._executable.inputs, for_model=module.graph.is_model
+            )
             self._outputs: Sequence[Any] = [parameter.empty() for parameter in self._executable.outputs]
             return
         if not isinstance(parameters, tuple | list) or [isinstance(part, tuple | list) for part in parameters] != [

@@ -76,17 +76,25 @@ class Module(ABC):
     def specialised(self, inputs: Sequence[Any] | None = None) -> StaticModule:
         """The module that a call on these inputs runs."""
 
-    def export(self, stem: str | os.PathLike[str] | None = None, format: str = "binary") -> None:
+    def export(
+        self, stem: str | os.PathLike[str] | None = None, format: str = "binary", separate_weights: bool | None = None
+    ) -> None:
         """Writes `file_name` and a C header beside it, or both at another path, given without a suffix.
 
-        With `format="c"` it writes a .c file instead, which needs no compiler here.
+        With `format="c"` it writes a .c file instead, which needs no compiler here. `separate_weights` puts the
+        constants of a binary into a .safetensors file, which is the default for an imported model.
         """
         path = self._file.stem if stem is None else os.fspath(stem)
         if not Path(path).name or path.endswith("/"):
             raise ArgumentError(f"export: expected a file's path without its suffix, got {path!r}")
         build, header = self.specialised().build, Path(f"{path}.h")
         if format == "binary":
-            export_library(build.bundle(), Path(path + self._file.suffix), header, executable=self._file.executable)
+            is_separate = build.graph.is_model if separate_weights is None else separate_weights
+            weights = Path(f"{path}.safetensors") if is_separate else None
+            file, executable = Path(path + self._file.suffix), self._file.executable
+            export_library(build.bundle(), file, header, executable=executable, weights_path=weights)
+        elif separate_weights and format == "c":
+            raise ArgumentError("export: C source holds its weights; only a binary can have them separate")
         elif format == "c":
             if build.translator is not None:
                 raise CompileError(f"export: the {build.translator.name} back end makes no C; use the c back end")

@@ -39,15 +39,17 @@ class Reference:
         return np.where(np.isnan(self.values), 0, np.nan).astype(self.values.dtype, order="C")
 
 
-def random_inputs(parameters: Sequence[Parameter], seed: int = 0) -> list[Array]:
-    """Of both signs where the dtype has them."""
+def random_inputs(parameters: Sequence[Parameter], seed: int = 0, *, for_model: bool = False) -> list[Array]:
+    """Of both signs where the dtype has them. A model's integers are ids and masks, which 0 and 1 suit."""
     random = np.random.default_rng(seed)
     arrays = [parameter.empty() for parameter in parameters]
     for parameter, array in zip(parameters, arrays, strict=True):
         if parameter.dtype.is_float:
             array[...] = random.random(array.shape, np.float64 if parameter.dtype.size > 4 else np.float32) * 2 - 1
         else:
-            low, high = (0, 2) if parameter.dtype is BOOL else (max(-100, int(parameter.dtype.lowest)), 100)
+            low, high = (
+                (0, 2) if parameter.dtype is BOOL or for_model else (max(-100, int(parameter.dtype.lowest)), 100)
+            )
             array[...] = random.integers(low, high, array.shape, np.int8)
     return arrays
 

@@ -3,21 +3,27 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import partial
+from importlib import import_module, util
+from timeit import timeit
 
+import numpy as np
 import threadpoolctl
 
 import tilery.op as O
 from tilery.backends.llvm import Backend
 from tilery.backends.module import Module
-from tilery.backends.validation import random_inputs
-from tilery.cli.targets import Workload, operation_count
-from tilery.dtypes import FLOAT32, FLOAT64, DType
+from tilery.backends.validation import Reference, first_mismatch, random_inputs
+from tilery.cli.targets import NumpyVersion, Workload, operation_count
+from tilery.dtypes import FLOAT32, FLOAT64, Array, DType
 from tilery.errors import CompileError
 from tilery.runtime.native import get_num_threads
-from tilery.runtime.timing import race
+from tilery.runtime.timing import Race, race
 from tilery.target import Target
 
 _PEAK_STEPS = 100_000
+_PEERS = {"direct": "NumPy", "interpreter": "NumPy interpreter", "onnxruntime": "ONNX Runtime"}
+_MODEL_TOLERANCE = 1e-3
+"""Of an output's largest value; for a narrow float, its square root."""
 
 
 @dataclass(frozen=True)
@@ -37,19 +43,23 @@ class Measurement:
 def measure(workload: Workload, modules: Mapping[str, Module], rounds: int) -> dict[str, Measurement]:
     """By back end. It checks each module first: a wrong result has no speed."""
     static = next(iter(modules.values())).specialised()
-    inputs = random_inputs(static.executable.inputs)
-    outputs = [parameter.empty() for parameter in static.executable.outputs]
+    inputs = random_inputs(static.executable.inputs, for_model=workload.graph.is_model)
+    method, numpy = _peer(workload)
     for name, module in modules.items():
-        executor = module.get_executor(validate=True, parameters=(inputs, outputs))
-        if executor.execute():
-            raise CompileError(f"the result of the {name} back end is wrong: {executor.message}")
+        if problem := _mismatch(module, inputs, numpy):
+            raise CompileError(f"the result of the {name} back end is wrong: {problem}")
     target, threads = static.build.target, get_num_threads()
-    peak, peak_operations = _peak_kernel(target, FLOAT64 if outputs[0].dtype == "float64" else FLOAT32, threads)
+    peak, peak_operations = _peak_kernel(
+        target, FLOAT64 if static.executable.outputs[0].dtype is FLOAT64 else FLOAT32, threads
+    )
     peak_inputs = random_inputs(peak.specialised().executable.inputs)
-    numpy = workload.numpy or (lambda *arrays: workload.graph.forward(arrays))
     own = {name: partial(module, *inputs) for name, module in modules.items()}
     with threadpoolctl.threadpool_limits(threads, "blas"):
-        result = race({**own, "peak": partial(peak, *peak_inputs), "numpy": partial(numpy, *inputs)}, rounds)
+        is_slow = workload.graph.is_model and method == "interpreter"
+        peers = {"peak": partial(peak, *peak_inputs), **({} if is_slow else {"numpy": partial(numpy, *inputs)})}
+        result = race({**own, **peers}, rounds)
+        if is_slow:
+            result = Race({**result.samples, "numpy": [timeit(partial(numpy, *inputs), number=1)] * rounds})
     # A peak is what the machine can do when nothing disturbs it.
     giga, peak_gflops = operation_count(workload.graph) / 1e9, peak_operations / 1e9 / min(result.samples["peak"])
     return {
@@ -62,11 +72,41 @@ def measure(workload: Workload, modules: Mapping[str, Module], rounds: int) -> d
             share_of_peak=giga / result.seconds(name) / peak_gflops,
             numpy_seconds=result.seconds("numpy"),
             numpy_gflops=giga / result.seconds("numpy"),
-            numpy_method="direct" if workload.numpy else "interpreter",
+            numpy_method=method,
             speedup_over_numpy=result.speedup(name, "numpy"),
         )
         for name in modules
     }
+
+
+def _peer(workload: Workload) -> tuple[str, NumpyVersion]:
+    if workload.numpy is not None:
+        return "direct", workload.numpy
+    if workload.model_file is None or util.find_spec("onnxruntime") is None:
+        return "interpreter", lambda *arrays: workload.graph.forward(arrays)
+    runtime = import_module("onnxruntime")
+    options = runtime.SessionOptions()
+    options.intra_op_num_threads, options.log_severity_level = get_num_threads(), 4
+    try:
+        session = runtime.InferenceSession(workload.model_file, options)
+    except Exception:  # its errors share no base, and a model that it lacks something for is still ours to time
+        return _peer(Workload(workload.graph))
+    names = [node.name for node in workload.graph.inputs_nodes]
+    return "onnxruntime", lambda *arrays: session.run(None, dict(zip(names, arrays, strict=True)))
+
+
+def _mismatch(module: Module, inputs: list[Array], peer: NumpyVersion) -> str | None:
+    """Measuring a tolerance takes three runs of the interpreter, which is too slow for a whole model."""
+    outputs = [parameter.empty() for parameter in module.specialised().executable.outputs]
+    executor = module.get_executor(validate=not module.graph.is_model, parameters=(inputs, outputs))
+    if executor.execute() or not module.graph.is_model:
+        return executor.message
+    references = []
+    for expected in map(np.asarray, peer(*inputs)):
+        scale = np.abs(np.nan_to_num(expected.astype(np.float64), posinf=0, neginf=0)).max(initial=0)
+        share = _MODEL_TOLERANCE ** (0.5 if expected.itemsize < 4 else 1) * (expected.dtype.kind not in "iub")
+        references.append(Reference(expected, np.full(expected.shape, scale * share)))
+    return first_mismatch(references, outputs)
 
 
 def report_text(target: str, results: Mapping[str, Measurement]) -> str:
@@ -78,7 +118,7 @@ def report_text(target: str, results: Mapping[str, Measurement]) -> str:
             f"{label:<18}{result.seconds * 1e3:10.4f} ms {result.gflops:8.1f} GFLOP/s   "
             f"{result.share_of_peak:.0%} of the FMA peak of {result.peak_gflops:.1f}"
         )
-    peer = "NumPy" if first.numpy_method == "direct" else "NumPy interpreter"
+    peer = _PEERS[first.numpy_method]
     ratios = ", ".join(f"{result.speedup_over_numpy:.2f}" for result in results.values())
     times = f"{peer:<18}{first.numpy_seconds * 1e3:10.4f} ms {first.numpy_gflops:8.1f} GFLOP/s"
     return "\n".join([*lines, f"{times}   Tilery is {ratios} times as fast"])

@@ -18,7 +18,8 @@ from tilery.backends.validation import random_inputs
 from tilery.cli import hardware, inspection
 from tilery.cli.arrays import output_files, read_inputs, write_outputs
 from tilery.cli.bench import measure, report_text
-from tilery.cli.targets import FORMS, workload
+from tilery.cli.layers import profile, profile_text
+from tilery.cli.targets import FORMS, Workload, open_sizes, workload
 from tilery.errors import ArgumentError, TileryError, printable
 from tilery.runtime.native import set_num_threads
 from tilery.schedule.scheduler import Schedule
@@ -27,13 +28,18 @@ app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_
 
 Target = Annotated[
     str,
-    typer.Argument(metavar="TARGET", help=f"A graph file, or one of {FORMS}. A shorthand may end in :DTYPE."),
+    typer.Argument(
+        metavar="TARGET", help=f"A graph file, an .onnx file, or one of {FORMS}. A shorthand may end in :DTYPE."
+    ),
 ]
 ScheduleFile = Annotated[
     Path | None, typer.Option("--schedule", help="A schedule saved as JSON, instead of the default.")
 ]
 Threads = Annotated[int | None, typer.Option("--threads", "-t", help="Instead of TILERY_NUM_THREADS, or every core.")]
 BackendName = Annotated[str, typer.Option("--backend", help=f"One of {', '.join(BACKENDS)}.")]
+Shapes = Annotated[
+    list[str] | None, typer.Option("--shape", help="For a model: INPUT=1x3x224x224, or SYMBOL=8. It may be repeated.")
+]
 AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]
 Cpu = Annotated[str, typer.Option("--cpu", help="An LLVM CPU name, such as haswell or neoverse-n1.")]
 
@@ -61,17 +67,18 @@ def run(
     out: Annotated[
         list[Path] | None, typer.Option("--out", "-o", help="A .npy file for each output, or one .safetensors file.")
     ] = None,
+    shapes: Shapes = None,
     schedule: ScheduleFile = None,
     threads: Threads = None,
     backend: BackendName = "llvm",
 ) -> None:
     """Run on arrays, and print or save the outputs."""
-    graph = workload(target).graph
+    graph = (workload(target, shapes or ()) if inputs else _sized(target, shapes)).graph
     out = out and output_files(graph, out)
     arrays = read_inputs(graph, inputs) if inputs else []
     module = _compile(backend_named(backend)(graph), schedule, threads)
     if not inputs:
-        arrays = random_inputs(module.specialised().executable.inputs)
+        arrays = random_inputs(module.specialised().executable.inputs, for_model=graph.is_model)
         if arrays:
             _say("no input files: running on random inputs", error=True)
     returned = module(*arrays)
@@ -87,20 +94,29 @@ def run(
 def bench(
     target: Target,
     as_json: AsJson = False,
+    by_layer: Annotated[bool, typer.Option("--profile", help="Also show the time of each layer.")] = False,
     rounds: Annotated[int, typer.Option(min=1, help="Interleaved rounds, of which the median counts.")] = 9,
+    shapes: Shapes = None,
     schedule: ScheduleFile = None,
     threads: Threads = None,
     backends: Annotated[str, typer.Option("--backend", help=f"One or more of {','.join(BACKENDS)}.")] = "llvm",
 ) -> None:
     """Check and time, beside NumPy and the machine's measured FMA peak."""
-    work, names = workload(target), [name.strip() for name in backends.split(",")]
+    work, names = _sized(target, shapes), [name.strip() for name in backends.split(",")]
     chosen = {name: backend_named(name)(work.graph) for name in names}
-    results = measure(work, {name: _compile(backend, schedule, threads) for name, backend in chosen.items()}, rounds)
+    modules = {name: _compile(backend, schedule, threads) for name, backend in chosen.items()}
+    results, first = measure(work, modules, rounds), modules[names[0]].specialised()
+    layers = (
+        profile(first, random_inputs(first.executable.inputs, for_model=work.graph.is_model), rounds)
+        if by_layer
+        else []
+    )
     if not as_json:
-        _say(report_text(target, results))
+        _say(report_text(target, results) + (f"\n\n{profile_text(layers)}" if by_layer else ""))
         return
     described = {name: asdict(result) for name, result in results.items()}
-    _say(json.dumps({"target": target, **described[names[0]], "backends": described}))
+    report = {"target": target, **described[names[0]], "backends": described}
+    _say(json.dumps(report | ({"layers": list(map(asdict, layers))} if by_layer else {})))
 
 
 @app.command()
@@ -109,12 +125,13 @@ def explain(
     asm: Annotated[bool, typer.Option("--asm", help="Also print the assembly.")] = False,
     cpu: Cpu = "native",
     device: Annotated[str, typer.Option(help="An NPU, whose memories the buffers must fit.")] = "cpu",
+    shapes: Shapes = None,
     schedule: ScheduleFile = None,
     threads: Threads = None,
     backend: BackendName = "llvm",
 ) -> None:
     """Show each kernel's loops, registers, scratch and tails, and why anything is not vectorised or fused."""
-    module = _compile(backend_named(backend)(workload(target).graph), schedule, threads, cpu=cpu, device=device)
+    module = _compile(backend_named(backend)(_sized(target, shapes).graph), schedule, threads, cpu=cpu, device=device)
     _say(module.explain() + (f"\n\n{module.assembly()}" if asm else ""))
 
 
@@ -124,6 +141,7 @@ def export(
     out: Annotated[str | None, typer.Option("--out", "-o", help="A folder, or a path without suffix.")] = None,
     executable: Annotated[bool, typer.Option("--executable", help="Write a program instead of a library.")] = False,
     cpu: Cpu = "native",
+    shapes: Shapes = None,
     schedule: ScheduleFile = None,
     threads: Threads = None,
     backend: BackendName = "llvm",
@@ -132,7 +150,9 @@ def export(
     """Write a shared library or C source, and a C header, that need neither Python nor Tilery."""
     if executable and form == "c":
         raise ArgumentError("export: --executable makes a binary; choose it or --format c")
-    graph = workload(target).graph
+    graph = workload(target, shapes or ()).graph
+    if graph.is_model and (symbols := open_sizes(graph)):
+        raise ArgumentError(f"export needs every size; give {' '.join(f'--shape {name}=N' for name in symbols)}")
     stem = Path(out or "")
     if stem.is_dir() or (out or "").endswith("/"):
         stem /= graph.name
@@ -141,7 +161,8 @@ def export(
     module = _compile(backend_named(backend)(graph), schedule, threads, cpu=cpu, dump_file=stem, executable=executable)
     if not executable:  # which the compiler has written already
         module.export(format=form)
-    _say(f"wrote {f'{stem}.c' if form == 'c' else module.file_name} and {stem}.h")
+    files = f"{stem}.c" if form == "c" else module.file_name + f", {stem}.safetensors" * graph.is_model
+    _say(f"wrote {files} and {stem}.h")
 
 
 @app.command()
@@ -164,6 +185,15 @@ def inspect(
 def devices(as_json: AsJson = False) -> None:
     """List this CPU as it was detected, and the NPUs that can be emulated."""
     _say(json.dumps(hardware.report()) if as_json else hardware.text())
+
+
+def _sized(target: str, shapes: list[str] | None) -> Workload:
+    """With 1 for each size that a model leaves open."""
+    work = workload(target, shapes or ())
+    if not work.graph.is_model or not (assumed := [f"{name}=1" for name in open_sizes(work.graph)]):
+        return work
+    _say(f"assuming {', '.join(assumed)}; --shape sets other sizes", error=True)
+    return workload(target, [*(shapes or ()), *assumed])
 
 
 def _compile(backend: Backend, schedule: Path | None, threads: int | None, **options: Any) -> Module:

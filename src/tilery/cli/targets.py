@@ -1,13 +1,15 @@
-"""What a command works on: a graph file, or a shorthand such as matmul:509x1000x384."""
+"""What a command works on: a graph file, an ONNX model, or a shorthand such as matmul:509x1000x384."""
 
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 import tilery.op as O
+from tilery import from_onnx
 from tilery.backends.validation import random_inputs
 from tilery.compute import access
 from tilery.compute.definition import volume
@@ -20,7 +22,7 @@ from tilery.ir.expressions import static
 from tilery.runtime.parameters import Parameter
 from tilery.schedule.draft import own_compute
 
-NumpyVersion = Callable[..., object]
+NumpyVersion = Callable[..., Any]
 
 
 @dataclass(frozen=True)
@@ -28,6 +30,7 @@ class Workload:
     graph: Graph
     numpy: NumpyVersion | None = None
     """The same work as a NumPy user would write it."""
+    model_file: str | None = None
 
 
 def _matmul(dtype: str, m: int, n: int, k: int) -> NumpyVersion:
@@ -89,13 +92,31 @@ FORMS = ", ".join(
 )
 
 
-def workload(target: str) -> Workload:
+def workload(target: str, shapes: Sequence[str] = ()) -> Workload:
+    """Each of `shapes` is such as pixels=1x3x224x224, or batch=8."""
     name, _, rest = target.partition(":")
+    if Path(target).suffix.lower() == ".onnx":
+        return Workload(from_onnx(target, dict(map(_named_shape, shapes))), model_file=target)
+    if shapes:
+        raise ArgumentError("--shape is for an .onnx file")
     if Path(target).exists():
         return Workload(load_graph(target))
     if name not in SHORTHANDS:
         raise ArgumentError(f"{brief(target, 300)} is neither a file nor one of the shorthands {FORMS}")
     return _from_shorthand(name, rest)
+
+
+def _named_shape(text: str) -> tuple[str, int | tuple[int, ...]]:
+    name, _, sizes = text.rpartition("=")
+    if not name or not re.fullmatch(r"[0-9]{1,18}([x,][0-9]{1,18})*", sizes):
+        raise ArgumentError(f"--shape takes INPUT=1x3x224x224 or SYMBOL=8, got {brief(text)}")
+    numbers = tuple(map(int, re.split("[x,]", sizes)))
+    return name, numbers if len(numbers) > 1 else numbers[0]
+
+
+def open_sizes(graph: Graph) -> list[str]:
+    sizes = (size for node in graph.inputs_nodes for size in node.type.shape or ())
+    return list(dict.fromkeys(size for size in sizes if isinstance(size, str)))
 
 
 def _from_shorthand(name: str, text: str) -> Workload:

@@ -1,4 +1,4 @@
-"""The disk cache of machine code. Losing it, or being unable to write it, costs only time."""
+"""The disk cache of machine code and imported models. Losing it, or being unable to write it, costs only time."""
 
 import hashlib
 import json
@@ -27,8 +27,8 @@ class Artifact:
     code: bytes
     shared_bytes: int = 0
     worker_bytes: int = 0
-    derived: Sequence[tuple[str, Sequence[int]]] = ()
-    """The dtype and shape of each buffer that the program derives from its constants."""
+    derived: Sequence[tuple[str, Sequence[int], str, Sequence[int]]] = ()
+    """Of each buffer that the program derives from its constants: its dtype, shape and recipe, and what it needs."""
     bound: Sequence[int] = ()
     """Which of the constants and the derived buffers, numbered in that order, a call reads."""
     failures: Sequence[Failure] = ()
@@ -37,24 +37,29 @@ class Artifact:
 
 def cached(source: str, target: Target, build: Callable[[], Artifact]) -> Artifact:
     """The artifact stored for this source and target; built and stored if it is missing or damaged."""
-    identity = (
-        source,
-        target.cpu,
-        target.triple,
-        sorted(target.features),
-        LLVM_VERSION,
-        _compiler_identity(),
-    )
-    key = hashlib.sha256(json.dumps(identity).encode()).hexdigest()
-    path = config.cache_folder() / f"{key}{_SUFFIX}"
-    artifact = _read(path)
-    if artifact is None:
+
+    def built() -> bytes:
         artifact = build()
+        return json.dumps(astuple(artifact)[1:]).encode() + b"\n" + artifact.code
+
+    identity = json.dumps((source, target.cpu, target.triple, sorted(target.features), LLVM_VERSION))
+    description, _, code = remembered(identity, built).partition(b"\n")
+    return Artifact(code, *json.loads(description))
+
+
+def remembered(identity: str, make: Callable[[], bytes]) -> bytes:
+    """What `make` gives, from the cache if this Tilery has stored it for that identity."""
+    key = hashlib.sha256(json.dumps((identity, _compiler_identity())).encode()).hexdigest()
+    path = config.cache_folder() / f"{key}{_SUFFIX}"
+    payload = _read(path)
+    if payload is None:
+        payload = make()
         with suppress(OSError):
-            _write(path, artifact)
-            if key.startswith("00"):  # listing the folder is too slow to do on every write
+            path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+            write_whole(path, _checksum(path, payload) + payload)
+            if key.startswith("00") or len(payload) > MAX_CACHE_BYTES >> 10:  # listing the folder is slow
                 prune(path.parent, MAX_CACHE_BYTES)
-    return artifact
+    return payload
 
 
 def prune(folder: Path, limit: int) -> None:
@@ -74,7 +79,7 @@ def _compiler_identity() -> list[object]:
     while pending:
         with os.scandir(pending.pop()) as entries:
             for entry in sorted(entries, key=lambda entry: entry.name):
-                if entry.name.endswith(".py"):
+                if entry.name.endswith((".py", ".ll", ".in")):
                     identity += [entry.stat().st_size, entry.stat().st_mtime_ns]
                 elif entry.name != "__pycache__" and entry.is_dir():
                     pending.append(entry.path)
@@ -86,19 +91,10 @@ def _checksum(path: Path, payload: bytes) -> bytes:
     return hashlib.sha256(path.name.encode() + payload).digest()
 
 
-def _read(path: Path) -> Artifact | None:
+def _read(path: Path) -> bytes | None:
     try:
         content = path.read_bytes()
     except OSError:
         return None
     payload = content[_DIGEST_BYTES:]
-    if content[:_DIGEST_BYTES] != _checksum(path, payload):
-        return None
-    description, _, code = payload.partition(b"\n")
-    return Artifact(code, *json.loads(description))
-
-
-def _write(path: Path, artifact: Artifact) -> None:
-    payload = json.dumps(astuple(artifact)[1:]).encode() + b"\n" + artifact.code
-    path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-    write_whole(path, _checksum(path, payload) + payload)
+    return payload if content[:_DIGEST_BYTES] == _checksum(path, payload) else None

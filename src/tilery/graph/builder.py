@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any
 
 import numpy as np
 
-from tilery.arrays.mapping import is_mapped
+from tilery.arrays.mapping import is_mapped, is_read_only_mapping
 from tilery.arrays.memory import aligned_copy, is_dense
 from tilery.dtypes import as_dtype
 from tilery.errors import GraphError, brief
@@ -23,6 +24,13 @@ _open_builder: ContextVar[GraphBuilder | None] = ContextVar("open_builder", defa
 
 class Value(Node, Arithmetic):
     """A node as the operators return it, with Python's arithmetic."""
+
+    @staticmethod
+    def typed(operator: Operator, sources: Sequence[Node], name: str | None, type_: TensorType) -> Value:
+        """A node whose type is known already."""
+        value = Value(SOURCE, (), name)
+        value.operator, value.sources, value.type = operator, tuple(sources), type_
+        return value
 
     @property
     def shape(self) -> tuple[Dimension, ...] | None:
@@ -114,6 +122,16 @@ def graph(name: str | None = None) -> GraphBuilder:
     return GraphBuilder(name)
 
 
+@contextmanager
+def isolated() -> Iterator[None]:
+    """What is applied inside belongs to no graph that the caller has open."""
+    token = _open_builder.set(None)
+    try:
+        yield
+    finally:
+        _open_builder.reset(token)
+
+
 def inputs(*tensors: Value) -> None:
     """Sets the graph's inputs and their order, instead of every tensor in order of creation."""
     _required_builder("inputs").set_inputs(*tensors)
@@ -139,7 +157,7 @@ def constant(array: Any, name: str | None = None) -> Value:
     value = Tensor(array)
     frozen = value.numpy().view()
     may_change = frozen.flags.writeable and not is_mapped(frozen)
-    if may_change or not is_dense(frozen):
+    if may_change or not (is_dense(frozen) or (is_read_only_mapping(frozen) and frozen.flags.c_contiguous)):
         frozen = aligned_copy(frozen, repr(name or "constant"))
     frozen.flags.writeable = False
     return _recorded(Value(SOURCE, (), name, declared=value.type, array=frozen))

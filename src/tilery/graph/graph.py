@@ -15,8 +15,10 @@ from tilery.storage import write_whole
 class Graph:
     """Built by `tilery.op.graph` or `tilery.load_graph`."""
 
-    def __init__(self, name: str, inputs: Sequence[Node], outputs: Sequence[Node]) -> None:
+    def __init__(self, name: str, inputs: Sequence[Node], outputs: Sequence[Node], *, is_model: bool = False) -> None:
         self.name = name
+        self.is_model = is_model
+        """Whether it was imported, and so is exported with its weights in a file of their own."""
         # A tensor may serve several graphs, each of which may infer other types for it: hence copies.
         copies: dict[Node, Node] = {}
         for node in ancestors([*inputs, *outputs]):
@@ -59,21 +61,27 @@ class Graph:
 
     def specialised(self, types: Sequence[TensorType]) -> Graph:
         """The same graph for inputs of these types."""
-        if len(types) != len(self.inputs_nodes):
-            raise ArgumentError(f"{self.name}: takes {len(self.inputs_nodes)} inputs, got {len(types)}")
-        graph = Graph(self.name, self.inputs_nodes, self.results)
-        symbols: dict[str, Dimension] = {}
-        for position, (node, type_) in enumerate(zip(graph.inputs_nodes, types, strict=True)):
-            usable = isinstance(type_, TensorType) and type_.is_known
-            problem = unify(node.declared, type_, symbols) if usable else f"needs a full type, got {brief(type_)}"
-            if problem:
-                raise ArgumentError(f"{self.name}: input {position} ({node.name!r}) {problem}")
+        symbols = self._symbols(types)
+        graph = Graph(self.name, self.inputs_nodes, self.results, is_model=self.is_model)
+        for node, type_ in zip(graph.inputs_nodes, types, strict=True):
             node.type = type_
         for node in graph.nodes.values():
             general, node.operator = node.type, node.operator.with_symbols(symbols)
             (node.type,) = node.forward_types([source.type for source in node.sources])
             unify(general, node.type, symbols)  # a later attribute may name a size derived here, such as "N+2"
         return graph
+
+    def _symbols(self, types: Sequence[TensorType]) -> dict[str, Dimension]:
+        """Their sizes for inputs of these types, which must fit."""
+        if len(types) != len(self.inputs_nodes):
+            raise ArgumentError(f"{self.name}: takes {len(self.inputs_nodes)} inputs, got {len(types)}")
+        symbols: dict[str, Dimension] = {}
+        for position, (node, type_) in enumerate(zip(self.inputs_nodes, types, strict=True)):
+            usable = isinstance(type_, TensorType) and type_.is_known
+            problem = unify(node.declared, type_, symbols) if usable else f"needs a full type, got {brief(type_)}"
+            if problem:
+                raise ArgumentError(f"{self.name}: input {position} ({node.name!r}) {problem}")
+        return symbols
 
     def forward_types(self, types: Sequence[TensorType]) -> list[TensorType]:
         """The outputs' types for these inputs. A graph with untyped inputs keeps what it inferred."""

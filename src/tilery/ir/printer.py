@@ -4,6 +4,7 @@ import re
 import textwrap
 from collections import Counter
 from collections.abc import Callable
+from dataclasses import replace
 
 from tilery.dtypes import BOOL, FLOAT32, INDEX
 from tilery.events import EventKind
@@ -40,6 +41,13 @@ _LONGEST_REPEATED = 60
 def program_text(program: Program) -> str:
     function_names = _Names()
     return "\n\n".join(_Printer(function_names).function(function) for function in visit.functions(program))
+
+
+def anonymous_text(function: Function) -> str:
+    """The same for functions that differ only in names. Those that it calls are not told apart."""
+    numbers: dict[Var | Buffer, int] = {}
+    printer = _Printer(_Names(), name_of=lambda thing: f"v{numbers.setdefault(thing, len(numbers))}")
+    return printer.function(replace(function, name="f"))
 
 
 def expression_text(expression: Expr, *, compact: bool = False) -> str:

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator
 from functools import partial
 
+from tilery import progress
 from tilery.ir.expressions import Expr, Var
 from tilery.ir.statements import Assign, Block, Program
 from tilery.ir.verify import verify
@@ -44,7 +45,7 @@ def stages(program: Program, target: Target, *, portable: bool = False) -> Itera
     ]
     verify(program, "structured")
     yield "structured", program
-    for name, apply in passes:
+    for name, apply in progress.steps(passes, "passes"):
         program = apply(program)
         yield name, program
     verify(program, "flat")

@@ -15,6 +15,7 @@ from tilery.errors import AllocationError, ArgumentError
 from tilery.events import Failure, error_of
 from tilery.runtime.native import Library, notice_torch, support
 from tilery.runtime.parameters import Parameter
+from tilery.runtime.weights import Weight
 
 _DECLINED, _NO_MEMORY = -1, -2
 
@@ -28,24 +29,31 @@ class Code:
         self.support = support()
         self.library = Library(artifact.code, symbols, self.support.imports)
 
+    def prepare(self, arrays: Sequence[Array | None], step: int) -> None:
+        slots = (ctypes.c_uint64 * (len(arrays) + 1))(
+            *(0 if each is None else each.ctypes.data for each in arrays), step
+        )
+        sizes = self.shared_bytes, self.worker_bytes, self.support.threads.value
+        if self.support.run(self.library["tilery_prepare"], slots, *sizes):
+            raise AllocationError(f"cannot allocate {self.shared_bytes:,} bytes of scratch memory to pack weights")
+
 
 class Executable:
-    """Calls `symbol` with the inputs, the outputs and then the `bound` arrays, which are the same every time."""
+    """Calls the code with the inputs, the outputs and then the `bound` weights, which are the same every time."""
 
     def __init__(
         self,
         name: str,
         code: Code,
-        symbol: str,
         inputs: Sequence[Parameter],
         outputs: Sequence[Parameter],
-        bound: Sequence[Array] = (),
+        bound: Sequence[Weight] = (),
         may_overlap: bool = False,
     ) -> None:
         self._name, self._code, self.inputs, self.outputs = name, code, inputs, outputs
         self._dispatch = code.support.dispatch
         self._kept: list[Any] = [*bound]
-        self._signature = self._describe(code.library[symbol], bound, may_overlap)
+        self._signature = self._describe(code.library["tilery_main"], [weight.array for weight in bound], may_overlap)
         self.attempt = code.support.attempt_for(self._signature)
         """Runs on a tuple of arguments that can be used as they are; else gives a negative number."""
         self._allocators: list[Callable[[], Array]] = [

@@ -24,6 +24,7 @@ from tilery.events import LOG_HEADER
 from tilery.runtime.devices import Device, from_name
 from tilery.runtime.executable import Code, Executable
 from tilery.runtime.parameters import Parameter
+from tilery.runtime.weights import bound_weights
 from tilery.target import Target
 
 FORMAT_VERSION = 1
@@ -51,17 +52,10 @@ class Image:
 
     def load(self) -> Executable:
         """Puts the code into this process, and packs the constants."""
-        artifact, fixed = self.artifact, list(self.constants)
-        code = Code(artifact, ["tilery_main", *["tilery_prepare"] * bool(artifact.derived)])
-        if artifact.derived:
-            constants = [Parameter("constant", as_dtype(array.dtype), array.shape) for array in fixed]
-            derived = [Parameter("packed weights", as_dtype(dtype), tuple(shape)) for dtype, shape in artifact.derived]
-            packed = [parameter.empty() for parameter in derived]
-            Executable(self.name, code, "tilery_prepare", constants, derived).time(fixed, packed, 1)
-            fixed += packed
+        code = Code(self.artifact, ["tilery_main", *["tilery_prepare"] * bool(self.artifact.derived)])
+        bound = bound_weights(self.artifact, self.constants, code.prepare)
         inputs = [self.log, *self.inputs] if self.is_traced else self.inputs
-        bound = [fixed[place] for place in artifact.bound]
-        return Executable(self.name, code, "tilery_main", inputs, self.outputs, bound, self.may_overlap)
+        return Executable(self.name, code, inputs, self.outputs, bound, self.may_overlap)
 
 
 def write_image(path: Path, image: Image) -> None:

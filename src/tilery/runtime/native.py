@@ -57,11 +57,13 @@ class Support:
 
     def __init__(self) -> None:
         code = support_code(host(), Path(__file__).with_name("dispatch.ll").read_text())
-        names = ("dispatch", "attempt", "reset", "threads", "openmp", "printer", *IMPORTS)
+        names = ("dispatch", "attempt", "run", "reset", "threads", "openmp", "printer", *IMPORTS)
         self._library = Library(code, [f"tilery_{name}" for name in names])
         ctypes.pythonapi.Py_IncRef(ctypes.py_object(self._library))  # workers run this code until the end
         dispatch = ctypes.PYFUNCTYPE(ctypes.c_int64, ctypes.c_void_p, ctypes.py_object, ctypes.c_int64)
         self.dispatch = dispatch(self._library["tilery_dispatch"])
+        run = ctypes.CFUNCTYPE(ctypes.c_int32, ctypes.c_void_p, ctypes.c_void_p, *[ctypes.c_int64] * 3)
+        self.run = run(self._library["tilery_run"])
         self._method = (ctypes.c_uint64 * 4)(ctypes.addressof(_NAME), self._library["tilery_attempt"], _METH_O, 0)
         self.imports = {f"tilery_{name}": self._library[f"tilery_{name}"] for name in IMPORTS}
         self.threads = ctypes.c_int64.from_address(self._library["tilery_threads"])

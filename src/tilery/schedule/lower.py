@@ -1,7 +1,7 @@
 """Lowers one kernel and its plan to structured IR."""
 
-from collections.abc import Collection
-from dataclasses import dataclass, replace
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field, replace
 
 from tilery.errors import ScheduleError
 from tilery.graph.kernel import Kernel
@@ -30,12 +30,13 @@ class LoweredKernel:
     mesh: Mesh
     nest: Nest
     body: Block
-    packing: Block = ()
-    """Runs once, and fills the `packed` buffers from constants."""
-    packed: tuple[Buffer, ...] = ()
+    packed: Mapping[Buffer, Block] = field(default_factory=dict)
+    """Buffers, and what fills each from constants, once."""
 
 
-def lower_kernel(kernel: Kernel, plan: Plan, target: Target, constants: Collection[Buffer]) -> LoweredKernel:
+def lower_kernel(
+    kernel: Kernel, plan: Plan, target: Target, constants: Collection[Buffer], *, is_default: bool = False
+) -> LoweredKernel:
     draft = Draft(kernel.node, kernel.compute, plan)
     kernel = replace(kernel, compute=draft.compute)
     lanes = kernel.lanes(target)
@@ -47,9 +48,8 @@ def lower_kernel(kernel: Kernel, plan: Plan, target: Target, constants: Collecti
         plain = Nest(tuple(Loop(axis.name, axis, static(axis.extent)) for axis in empty.compute.axes))
         return LoweredKernel(kernel, plan, draft.mesh, nest, _KernelLowering(empty, Mesh(), lanes).body(plain))
     lowering = _KernelLowering(kernel, draft.mesh, lanes)
-    packing, running = lowering.pack_constants(nest, constants)
-    packed = tuple(staged.buffer for staged in lowering.start.staged.values())
-    return LoweredKernel(kernel, plan, draft.mesh, nest, lowering.body(running), packing, packed)
+    packed, running = lowering.pack_constants(nest, constants, in_slivers=is_default)
+    return LoweredKernel(kernel, plan, draft.mesh, nest, lowering.body(running), packed)
 
 
 class _KernelLowering:
@@ -59,9 +59,12 @@ class _KernelLowering:
         spans = {axis: Span.whole(static(axis.extent)) for axis in kernel.compute.axes}
         self.start = Cursor(spans | dict.fromkeys(mesh.processors, Span.whole(1)), processors=mesh.processors)
 
-    def pack_constants(self, nest: Nest, constants: Collection[Buffer]) -> tuple[Block, Nest]:
+    def pack_constants(
+        self, nest: Nest, constants: Collection[Buffer], *, in_slivers: bool
+    ) -> tuple[dict[Buffer, Block], Nest]:
         """Does the outermost pack of each constant input for all iterations at once; returns the nest without it."""
-        packing: Block = ()
+        packed = {}
+        stage = self._stager.stage_in_slivers if in_slivers else self._stager.stage
         hoisted: dict[int, Directive] = {}
         sharded = {action["input_idx"] for loop in nest.all_loops() for action in loop.shards}
         for action in (action for loop in nest.loops for action in loop.actions if action.name in _STAGING):
@@ -71,14 +74,14 @@ class _KernelLowering:
             if fixed and operand not in {*hoisted, *sharded} and all(len(visit.loads(read)) == 1 for read in reads):
                 hoisted[operand] = action
                 for read in reads:
-                    fill, staged = self._stager.stage(read, action, nest, self.start)
-                    packing += fill
+                    fill, staged = stage(read, action, nest, self.start)
+                    packed[staged.buffer] = fill
                     self.start = replace(self.start, staged={**self.start.staged, read: staged})
         done = list(map(id, hoisted.values()))
         loops = [
             replace(loop, actions=tuple(each for each in loop.actions if id(each) not in done)) for loop in nest.loops
         ]
-        return packing, replace(nest, loops=tuple(loops))
+        return packed, replace(nest, loops=tuple(loops))
 
     def body(self, nest: Nest) -> Block:
         kernel, compute = self._kernel, self._kernel.compute

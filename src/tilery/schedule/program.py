@@ -1,8 +1,9 @@
 """Lowers a whole graph: its kernels in order, with everything that depends only on constants done once."""
 
-from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Collection, Hashable, Mapping, Sequence
+from dataclasses import dataclass, replace
 
+from tilery import progress
 from tilery.dtypes import INT64, Array
 from tilery.errors import CompileError, ScheduleError
 from tilery.events import RECORD_HEADER, Failure
@@ -13,22 +14,24 @@ from tilery.graph.node import SOURCE, Node
 from tilery.graph.opaque import Body, Host, OpaqueOperator
 from tilery.graph.operator import make_operator
 from tilery.graph.types import buffer_for
-from tilery.ir import visit
+from tilery.ir import build, visit
 from tilery.ir.expressions import Buffer
-from tilery.ir.statements import Allocate, Block, Call, Function, Program, Statement
+from tilery.ir.statements import Block, Call, Function, Program, Service, Statement
 from tilery.passes.trace import log_buffer
 from tilery.runtime.devices import SHARED_MEMORY, Device
 from tilery.schedule.capacity import misfit
 from tilery.schedule.defaults import default_plan
+from tilery.schedule.identity import identity
 from tilery.schedule.lower import LoweredKernel, lower_kernel
 from tilery.schedule.plan import Plan
+from tilery.schedule.preparation import Step, prepare_function, steps_for, with_temporaries
 from tilery.schedule.translation import Translator
 from tilery.target import Target
 
 
 @dataclass(frozen=True)
 class LoweredGraph:
-    """`main` takes the inputs, the outputs and the `bound` buffers; `prepare`, its constants and the `derived`."""
+    """`main` takes the inputs, the outputs and the `bound` buffers. `prepare` runs one of the `steps`."""
 
     graph: Graph
     program: Program
@@ -37,9 +40,15 @@ class LoweredGraph:
     outputs: list[Buffer]
     bound: list[Buffer]
     constants: dict[Buffer, Array]
-    derived: list[Buffer]
+    steps: list[Step]
     opaque: list[tuple[Node, Body]]
     failures: list[Failure]
+    layers: list[Kernel]
+    """What a call runs, in order."""
+
+    @property
+    def derived(self) -> list[Buffer]:
+        return [step.result for step in self.steps]
 
 
 def lower_graph(
@@ -49,51 +58,124 @@ def lower_graph(
     device: Device | None = None,
     *,
     is_traced: bool = False,
+    is_profiled: bool = False,
     translator: Translator | None = None,
 ) -> LoweredGraph:
-    """`plans` is by uid; every other node gets a default schedule. The graph has only known sizes."""
+    """`plans` is by uid; every other node gets a default schedule. The graph has only known sizes.
+
+    A profiled program has one more output: the time of its last lap, and then each layer's nanoseconds.
+    """
     if translator is not None:
         _check_translatable(graph, device, translator)
-    graph = _with_outputs_of_their_own(graph)
-    tensors = {node: buffer_for(node.name, node.type) for node in graph.all_nodes}
-    inputs, outputs = ([tensors[node] for node in nodes] for nodes in (graph.inputs_nodes, graph.results))
-    constants = {tensors[node]: node.array for node in graph.all_nodes if node.array is not None}
-    fixed = dict.fromkeys(constants)
     host = Host(target, device, is_traced, Buffer("record", INT64, (len(RECORD_HEADER),)), [])
-    kernels, opaque = [], []
-    once: list[Call] = []
-    every_time: list[Call] = []
-    for number, kernel in enumerate(fuse(graph, tensors, {uid: plan.fusion for uid, plan in plans.items()})):
-        if isinstance(operator := kernel.node.operator, OpaqueOperator):
-            operands = [*(tensors[source] for source in kernel.node.sources), kernel.output]
-            opaque.append((kernel.node, body := operator.body(operands, host)))
-            every_time.append(Call(body.function, (*operands, host.record)))
-            continue
-        folds = kernel.output not in outputs and all(tensor in fixed for tensor in kernel.tensors)
-        folds &= translator is None or kernel.node.uid not in plans
-        weights = () if folds else fixed
-        plan = plans.get(kernel.node.uid)
+    return _GraphLowering(_with_outputs_of_their_own(graph), plans, host, translator).run(is_profiled)
+
+
+class _GraphLowering:
+    def __init__(self, graph: Graph, plans: Mapping[str, Plan], host: Host, translator: Translator | None) -> None:
+        self._graph, self._plans, self._host, self._translator = graph, plans, host, translator
+        self._tensors = {node: buffer_for(node.name, node.type) for node in graph.all_nodes}
+        self._outputs = [self._tensors[node] for node in graph.results]
+        self._constants = {self._tensors[node]: node.array for node in graph.all_nodes if node.array is not None}
+        self._fixed = dict.fromkeys(self._constants)
+        self._kernels: list[LoweredKernel] = []
+        self._opaque: list[tuple[Node, Body]] = []
+        self._makers: dict[Buffer, Call] = {}
+        self._layers: list[tuple[Kernel, Call]] = []
+        self._bodies: dict[Hashable, Body] = {}
+        self._originals: dict[Hashable, tuple[LoweredKernel, list[Call | None]]] = {}
+        """The first kernel of each kind, with its calls: one for each packed buffer, and its own."""
+
+    def run(self, is_profiled: bool) -> LoweredGraph:
+        graph, host = self._graph, self._host
+        kernels = fuse(graph, self._tensors, {uid: plan.fusion for uid, plan in self._plans.items()})
+        for kernel in progress.steps(kernels, "scheduling"):
+            if isinstance(kernel.node.operator, OpaqueOperator):
+                self._add_opaque(kernel, kernel.node.operator)
+            else:
+                self._add(kernel)
+        inputs, outputs = [self._tensors[node] for node in graph.inputs_nodes], self._outputs
+        calls: list[Statement] = [call for _, call in self._layers]
+        needed = visit.mentions(tuple(calls))
+        if is_profiled:
+            outputs = [*outputs, laps := Buffer("laps", INT64, (len(calls) + 1,))]
+            marks = [Service("lap", laps, (build.index(number),)) for number in range(laps.size)]
+            calls = [marks[0], *(part for pair in zip(calls, marks[1:], strict=True) for part in pair)]
+        bound = [buffer for buffer in self._fixed if buffer in needed]
+        steps = steps_for([buffer for buffer in bound if buffer in self._makers], self._makers)
+        parameters = (*inputs, *outputs, *bound, *[host.record] * (host.record in needed))
+        program = Program(
+            Function("main", parameters, with_temporaries(calls, parameters)),
+            prepare_function(list(self._constants), steps) if steps else None,
+            log=log_buffer(host.device.cores) if host.device and host.is_traced else None,
+        )
+        layers = [kernel for kernel, _ in self._layers]
+        return LoweredGraph(
+            graph,
+            program,
+            self._kernels,
+            inputs,
+            outputs,
+            bound,
+            self._constants,
+            steps,
+            self._opaque,
+            host.failures,
+            layers,
+        )
+
+    def _identity(self, kernel: Kernel, weights: Collection[Buffer]) -> Hashable:
+        """A trace numbers the kernels in their code."""
+        if self._host.is_traced or kernel.node.uid in self._plans:
+            return kernel.node
+        return identity(kernel, weights)
+
+    def _add_opaque(self, kernel: Kernel, operator: OpaqueOperator) -> None:
+        operands = [*(self._tensors[source] for source in kernel.node.sources), kernel.output]
+        if (key := self._identity(kernel, ())) not in self._bodies:
+            self._bodies[key] = operator.body(operands, self._host)
+        self._opaque.append((kernel.node, self._bodies[key]))
+        self._layers.append((kernel, Call(self._bodies[key].function, (*operands, self._host.record))))
+
+    def _add(self, kernel: Kernel) -> None:
+        folds = kernel.output not in self._outputs and all(tensor in self._fixed for tensor in kernel.tensors)
+        folds &= kernel.output.size > 0 and (self._translator is None or kernel.node.uid not in self._plans)
+        weights = () if folds else self._fixed
+        if is_new := (key := (self._identity(kernel, weights), folds)) not in self._originals:
+            lowered = self._lowered(kernel, weights, folds)
+            name, buffers = f"{kernel.node.operator.name}{len(self._kernels)}", self._buffers(lowered)
+            packing = [_call(f"{name}_pack", fill, buffers) for fill in lowered.packed.values()]
+            self._originals[key] = lowered, [*packing, _call(name, lowered.body, buffers)]
+        first, calls = self._originals[key]
+        lowered = first if is_new else _copy_for(kernel, first)
+        own = dict(zip(self._buffers(first), self._buffers(lowered), strict=True))
+        *packing, running = [
+            call and Call(call.function, tuple(map(own.__getitem__, call.arguments))) for call in calls
+        ]
+        self._kernels.append(lowered)
+        made = dict(zip(lowered.packed, packing, strict=True)) | ({kernel.output: running} if folds else {})
+        self._makers |= {buffer: call for buffer, call in made.items() if call is not None}
+        self._fixed |= dict.fromkeys(made)
+        if running is not None and not folds:
+            self._layers.append((kernel, running))
+
+    def _buffers(self, lowered: LoweredKernel) -> list[Buffer]:
+        return [*lowered.kernel.tensors, *lowered.packed, lowered.kernel.output, self._host.record]
+
+    def _lowered(self, kernel: Kernel, weights: Collection[Buffer], folds: bool) -> LoweredKernel:
+        plan, translator, host = self._plans.get(kernel.node.uid), self._translator, self._host
         if translator is not None and plan is not None:
-            lowered = translator.lower(kernel, plan, host)
-        elif translator is not None and not folds:
-            lowered = translator.lower_default(kernel, default_plan(kernel, target, ()), host)
-        elif plan is not None:  # on an NPU even a constant has to be brought into a local memory
-            lowered = lower_kernel(kernel, plan, target, () if device else weights)
-        else:
-            lowered = _by_default(kernel, target, weights, device)
-        kernels.append(lowered)
-        name = f"{kernel.node.operator.name}{number}"
-        buffers = [*kernel.tensors, *lowered.packed, kernel.output, host.record]
-        once += _call(f"{name}_pack", lowered.packing, buffers)
-        (once if folds else every_time).extend(_call(name, lowered.body, buffers))
-        fixed |= dict.fromkeys([*lowered.packed, *([kernel.output] if folds else [])])
-    needed = visit.mentions(tuple(every_time))
-    bound = [buffer for buffer in fixed if buffer in needed]
-    derived = [buffer for buffer in bound if buffer not in constants]
-    main = _sequence("main", [*inputs, *outputs, *bound, *[host.record] * (host.record in needed)], every_time)
-    prepare = _sequence("prepare", [*constants, *derived], once) if derived else None
-    program = Program(main, prepare, log=log_buffer(device.cores) if device and is_traced else None)
-    return LoweredGraph(graph, program, kernels, inputs, outputs, bound, constants, derived, opaque, host.failures)
+            return translator.lower(kernel, plan, host)
+        if translator is not None and not folds:
+            return translator.lower_default(kernel, default_plan(kernel, host.target, ()), host)
+        if plan is not None:  # on an NPU even a constant has to be brought into a local memory
+            return lower_kernel(kernel, plan, host.target, () if host.device else weights)
+        return _by_default(kernel, host.target, weights, host.device)
+
+
+def _copy_for(kernel: Kernel, first: LoweredKernel) -> LoweredKernel:
+    noted = replace(kernel, notes=(f"it runs the code of {first.kernel.node.name!r}", *kernel.notes))
+    return replace(first, kernel=noted, packed={replace(buffer): fill for buffer, fill in first.packed.items()})
 
 
 def _check_translatable(graph: Graph, device: Device | None, translator: Translator) -> None:
@@ -107,7 +189,8 @@ def _by_default(kernel: Kernel, target: Target, weights: Collection[Buffer], dev
     """Its buffers go into the nearest memory that holds them."""
     plan = default_plan(kernel, target, weights)
     attempts = (
-        lower_kernel(kernel, plan.staged_in(mtype), target, weights) for mtype in (None, SHARED_MEMORY, "global")
+        lower_kernel(kernel, plan.staged_in(mtype), target, weights, is_default=True)
+        for mtype in (None, SHARED_MEMORY, "global")
     )
     return next(lowered for lowered in attempts if misfit(lowered, device) is None)
 
@@ -133,17 +216,7 @@ def _with_outputs_of_their_own(graph: Graph) -> Graph:
     return graph if results == graph.results else Graph(graph.name, graph.inputs_nodes, results)
 
 
-def _call(name: str, body: Block, buffers: Sequence[Buffer]) -> list[Call]:
+def _call(name: str, body: Block, buffers: Sequence[Buffer]) -> Call | None:
     touched = visit.mentions(body)
     parameters = tuple(buffer for buffer in buffers if buffer in touched)
-    return [Call(Function(name, parameters, body), parameters)] if body else []
-
-
-def _sequence(name: str, parameters: Sequence[Buffer], calls: Sequence[Call]) -> Function:
-    """A function that makes the calls, allocating each intermediate just before its first use."""
-    known = set(parameters)
-    body: list[Statement] = []
-    for call in calls:
-        body += [*(Allocate(buffer) for buffer in dict.fromkeys(call.arguments) if buffer not in known), call]
-        known.update(call.arguments)
-    return Function(name, tuple(parameters), tuple(body))
+    return Call(Function(name, parameters, body), parameters) if body else None

@@ -57,6 +57,41 @@ class Stager:
         content = Compute.of(axes, read) if outer else self._content(axes, read, load, load.indices, load.mask)
         return self.fill(layout, content, loops, nest, cursor), Staged(layout.buffer, layout.load)
 
+    def stage_in_slivers(self, read: Expr, directive: Directive, nest: Nest, cursor: Cursor) -> tuple[Block, Staged]:
+        """A whole operand as [sliver][reduction][vector], whatever the cache tiles, so other sizes can share it."""
+        load, vector = read if isinstance(read, Load) else visit.loads(read)[-1], nest.loops[-1]
+        columns, width = vector.axis, vector.extent
+        axes = [axis for axis in cursor.spans if axis in load.reads]
+        is_aligned = all(each.step % width == 0 or each.trips == 1 for each in nest.loops[:-1] if each.axis is columns)
+        slides = any(len(index.reads.intersection(axes)) > 1 for index in load.indices)
+        if vector.kind != "vector" or columns not in axes or columns.reduces or slides or not is_aligned:
+            return self.stage(read, directive, nest, cursor)
+        plain = [
+            Loop(axis.name, axis, static(axis.extent)) for axis in axes if axis is not columns and axis.extent != 1
+        ]
+        slivers = Loop(columns.name, columns, static(columns.extent), width)
+        loops = [
+            *(each for each in plain if not each.axis.reduces),
+            slivers,
+            *(each for each in plain if each.axis.reduces),
+            vector,
+        ]
+        layout, content = (
+            self._layout(read, load, directive, loops, cursor.spans),
+            self._content(axes, read, load, load.indices, load.mask),
+        )
+
+        def element(spans: Spans) -> Expr:
+            origins = {axis: (build.index(0), spans[axis].origin) for axis in axes}
+            trails = {
+                **origins,
+                columns: (build.index(0), spans[columns].origin // width * width, spans[columns].origin),
+            }
+            return layout.load({axis: replace(spans[axis], trail=trail) for axis, trail in trails.items()})
+
+        threaded = Nest((replace(slivers, kind="parallel"),))
+        return self.fill(layout, content, loops, threaded, cursor), Staged(layout.buffer, element)
+
     def _window(self, read: Expr, load: Load, directive: Directive, nest: Nest, cursor: Cursor) -> tuple[Block, Staged]:
         windows = [reach(index, cursor.spans) for index in load.indices]
         axes = [Axis(f"{load.buffer.name}{place}", max(span.sizes)) for place, span in enumerate(windows)]

@@ -45,6 +45,11 @@ def check_symbol(name: str) -> None:
         )
 
 
+def usable_symbol(text: str, fallback: str) -> str:
+    name = re.sub(r"\W", "_", text[: MAX_SYMBOL_LENGTH // 2], flags=re.ASCII)
+    return name if name[:1].isalpha() and name not in _KEYWORDS else f"{fallback}_{name}".rstrip("_")
+
+
 def check_name_is_free(name: str) -> None:
     """A library that defined one of the C library's symbols would replace it for the whole process."""
     libraries = [ctypes.CDLL(ctypes.util.find_library(library)) for library in ("c", "m")]
@@ -65,7 +70,7 @@ def _suffix(name: str) -> str:
     return f"_{name}" if re.fullmatch(r"[A-Za-z]\w{0,40}", name, re.ASCII) else ""
 
 
-def header_text(bundle: Bundle, threads: str) -> str:
+def header_text(bundle: Bundle, threads: str, *, loads_weights: bool = False) -> str:
     """`threads` is a sentence on how their number is chosen."""
     declared = parameters(bundle)
     lines = [
@@ -73,7 +78,11 @@ def header_text(bundle: Bundle, threads: str) -> str:
         for place, (kind, name, buffer) in enumerate(declared)
     ]
     return template("header.h").substitute(
-        name=bundle.name, cpu=bundle.target.cpu, parameters="\n".join(lines), threads=threads
+        name=bundle.name,
+        cpu=bundle.target.cpu,
+        parameters="\n".join(lines),
+        threads=threads,
+        loads_weights=int(loads_weights),
     )
 
 

@@ -2,20 +2,28 @@
 
 import sys
 import tempfile
+from collections import Counter
+from itertools import accumulate
 from pathlib import Path
 
 from tilery import config
+from tilery.arrays import save
+from tilery.arrays.header import Entry, lay_out
 from tilery.codegen.export.interface import Bundle, check_name_is_free, header_text, placed
 from tilery.codegen.support import support_code, template
 from tilery.codegen.tools import c_compiler, run_tool
 from tilery.errors import CompileError
+from tilery.ir.expressions import Buffer
 from tilery.storage import replacing, write_whole
 from tilery.target import CACHE_LINE, host
 
 _CHECKED_FEATURES = {"sse4.2", "avx", "avx2", "fma", "bmi2", "avx512f", "avx512vl", "avx512bw", "avx512dq"}
 
 
-def export_library(bundle: Bundle, path: Path, header_path: Path, *, executable: bool) -> None:
+def export_library(
+    bundle: Bundle, path: Path, header_path: Path, *, executable: bool, weights_path: Path | None = None
+) -> None:
+    """The constants go into the library, unless there is a path for them."""
     linker = c_compiler("export needs a linker")
     if bundle.target.architecture != host().architecture:
         raise CompileError(f"export: code for {bundle.target.architecture} cannot be linked on {host().architecture}")
@@ -24,22 +32,47 @@ def export_library(bundle: Bundle, path: Path, header_path: Path, *, executable:
         folder = Path(name)
         (folder / "kernels.o").write_bytes(bundle.artifact.code)
         (folder / "support.o").write_bytes(support_code(bundle.target))
-        (folder / "entry.c").write_text(_entry_source(bundle, folder))
+        (folder / "entry.c").write_text(_entry_source(bundle, folder, weights_path is not None))
         # Workers outlive a dlclose, so the library must stay mapped.
         kind = ["-DTILERY_EXECUTABLE"] if executable else ["-shared", *["-Wl,-z,nodelete"] * (sys.platform == "linux")]
-        files = ["entry.c", "kernels.o", "support.o", "-lm"]
+        files = ["entry.c", "kernels.o", "support.o", "-lm", "-ldl"]
         run_tool([*linker, "-O1", "-w", "-fPIC", "-pthread", *kind, *files, "-o", str(draft)], folder=folder)
+        if weights_path is not None:
+            save(weights_path, dict(zip(_weight_names(bundle), bundle.constants.values(), strict=True)))
     threads = "TILERY_NUM_THREADS is read at the first call, which also checks that the CPU has the instructions."
-    write_whole(header_path, header_text(bundle, threads).encode())
+    write_whole(header_path, header_text(bundle, threads, loads_weights=weights_path is not None).encode())
 
 
-def _entry_source(bundle: Bundle, folder: Path) -> str:
-    """Also writes the constants into `folder`, for the assembler to include."""
+def _weight_names(bundle: Bundle) -> list[str]:
+    """Their own where those are distinct, and not the numbers that differ from run to run."""
+    uses = Counter(buffer.name for buffer in bundle.constants)
+    return [
+        buffer.name if uses[buffer.name] == 1 and buffer.name[:1].isalpha() else f"%{place}"
+        for place, buffer in enumerate(bundle.constants)
+    ]
+
+
+def _file_layout(bundle: Bundle) -> tuple[bytes, dict[Buffer, str]]:
+    """The header of the weights' file, and where each lies in it."""
+    buffers = dict(zip(_weight_names(bundle), bundle.constants, strict=True))
+    entries = {name: Entry(each.dtype, bundle.constants[each].shape, each.nbytes) for name, each in buffers.items()}
+    header, order = lay_out(entries, {})
+    starts = accumulate((buffers[name].nbytes for name in order), initial=len(header))
+    offsets = dict(zip(order, starts, strict=False))
+    return header, {buffer: f"tilery_weights + {offsets[name]}" for name, buffer in buffers.items()}
+
+
+def _entry_source(bundle: Bundle, folder: Path, is_separate: bool) -> str:
+    """Also writes what the assembler includes into `folder`."""
+    header, constants = (
+        _file_layout(bundle) if is_separate else (b"", placed(list(bundle.constants), "tilery_weights")[0])
+    )
     with (folder / "constants.bin").open("wb") as file:
-        for array in bundle.constants.values():
+        file.write(header)
+        for array in () if is_separate else bundle.constants.values():
             file.write(array.tobytes() + bytes(-array.nbytes % CACHE_LINE))
     derived, derived_bytes = placed(bundle.derived, "tilery_derived")
-    places = placed(list(bundle.constants), "tilery_constants")[0] | derived
+    places = constants | derived
     arguments = [*bundle.inputs, *bundle.outputs]
     names = [f"argument{place}" for place in range(len(arguments))]
     needed = sorted(bundle.target.features & _CHECKED_FEATURES)
@@ -51,8 +84,10 @@ def _entry_source(bundle: Bundle, folder: Path) -> str:
         shared_bytes=bundle.artifact.shared_bytes,
         worker_bytes=bundle.artifact.worker_bytes,
         derived_bytes=derived_bytes,
-        prepares=int(bool(bundle.derived)),
-        prepare_buffers=", ".join([*places.values(), "0"]),
+        steps=len(bundle.derived),
+        header_bytes=len(header),
+        file_bytes=len(header) + sum(buffer.nbytes for buffer in bundle.constants) if is_separate else 0,
+        prepare_buffers=", ".join(places.values()),
         parameters=", ".join(f"void *{name}" for name in names),
         main_buffers=", ".join([*names, *(places[buffer] for buffer in bundle.bound)]),
         input_count=len(bundle.inputs),

@@ -39,7 +39,7 @@ def export_source(bundle: Bundle, flat: Program, path: Path, header_path: Path) 
         worker_bytes=flat.worker_bytes,
         constants="".join(_definition(constants[buffer], buffer, bundle.constants[buffer]) for buffer in used),
         parameters=", ".join(kind + name for kind, name, _ in declared),
-        prepares=int(flat.prepare is not None),
+        steps=len(bundle.derived),
         derived_bytes=derived_bytes,
         prepare_buffers=", ".join(f"{{{place}}}" for place in places.values()),
         main_buffers=", ".join(f"{{{argument}}}" for argument in arguments),

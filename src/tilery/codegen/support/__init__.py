@@ -8,7 +8,7 @@ from tilery.codegen import cache
 from tilery.codegen.llvm import machine
 from tilery.target import Target
 
-SERVICES = {"trace": 3, "fail": 3, "print": 2, "lock": 0, "unlock": 0}
+SERVICES = {"trace": 3, "lap": 1, "fail": 3, "print": 2, "lock": 0, "unlock": 0}
 """The routines that IR may call, and how many values each takes after its buffer."""
 
 IMPORTS = ("parallel", "team", "member", *SERVICES)

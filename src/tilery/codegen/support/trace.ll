@@ -29,3 +29,14 @@ drop:
   atomicrmw add ptr %dropped.at, i64 1 monotonic
   ret void
 }
+
+; Stores the nanoseconds since the lap before as lap %number. Word 0 holds the time of the latest.
+define void @tilery_lap(ptr %laps, i64 %number) nounwind {
+  %now = call i64 @nanoseconds()
+  %before = load i64, ptr %laps
+  %elapsed = sub i64 %now, %before
+  %lap.at = getelementptr i64, ptr %laps, i64 %number
+  store i64 %elapsed, ptr %lap.at
+  store i64 %now, ptr %laps
+  ret void
+}

@@ -1,5 +1,5 @@
 """The operators, one file for each family. Importing the package fills the operator table."""
 
-from tilery.graph.ops import contraction, custom, elementwise, movement, reduction, windows
+from tilery.graph.ops import contraction, custom, elementwise, indices, movement, reduction, windows, winograd
 
-__all__ = ["contraction", "custom", "elementwise", "movement", "reduction", "windows"]
+__all__ = ["contraction", "custom", "elementwise", "indices", "movement", "reduction", "windows", "winograd"]

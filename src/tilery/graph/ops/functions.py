@@ -155,6 +155,7 @@ FUNCTIONS: dict[str, ScalarFunction] = {
     "true_divide": ScalarFunction(2, partial(op, "div"), _ANY, FLOAT64),
     "floor_divide": ScalarFunction(2, _floor_divide),
     "mod": ScalarFunction(2, _mod),
+    "fmod": ScalarFunction(2, partial(op, "fmod"), ("float",)),
     "pow": ScalarFunction(2, _power),
     "maximum": ScalarFunction(2, partial(op, "max"), _ANY),
     "minimum": ScalarFunction(2, partial(op, "min"), _ANY),

@@ -16,7 +16,7 @@ from tilery.ir import build
 from tilery.ir.build import cast
 from tilery.ir.expressions import Buffer, Expr
 
-REDUCERS = {"sum": Reducer.SUM, "mean": Reducer.SUM, "max": Reducer.MAX, "min": Reducer.MIN}
+REDUCERS = {"sum": Reducer.SUM, "mean": Reducer.SUM, "max": Reducer.MAX, "min": Reducer.MIN, "prod": Reducer.PRODUCT}
 
 
 def reduction(kind: str, axes: Sequence[Axis], value: Expr) -> Compute:
@@ -68,6 +68,7 @@ def _public(kind: str, summary: str) -> Callable[..., Any]:
     )
 
 
+register("prod")(partial(_operator, "prod"))
 sum_ = _public("sum", "The sum")
 mean = _public("mean", "The mean")
 max_ = _public("max", "The largest element, or NaN if there is one,")

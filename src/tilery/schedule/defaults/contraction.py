@@ -22,6 +22,8 @@ _FEW_ROWS = 40
 """Up to so many rows, packing costs as much as multiplying, so it goes no further than L1."""
 _SOME_ROWS = 160
 """Up to so many, fetching the vector operand still counts, and long shallow panels fetch fastest."""
+_MANY_ROWS = 840
+"""Every height up to 8 divides it."""
 
 
 @dataclass(frozen=True)
@@ -127,6 +129,9 @@ class _Contraction:
         vectors = ceil_div(size(self._shape.columns), lanes)
         widths = [width for width in range(1, min(vectors, 8) + 1) if group is None or group // lanes % width == 0]
         most = 128 // (1 + access.arithmetic_cost(sketch.resolved.value))  # a costly term needs no more for speed
+        if self._feed is _Feed.WEIGHTS and not any(operand.slides for operand in self._shape.broadcast):
+            # The width decides how weights are packed, so it is the same for any number of rows.
+            widths = [choose_tile(sketch.target, _MANY_ROWS, vectors, range(1, 15), widths, most)[1]]
         height, width = choose_tile(sketch.target, rows, vectors, heights, widths, most)
         return height, width * lanes
 

@@ -1,9 +1,16 @@
 """The default schedule of a kernel that reduces nothing."""
 
+import math
+from collections import Counter
+from collections.abc import Sequence
+
 from tilery.compute import access
 from tilery.compute.definition import Axis
+from tilery.ir import visit
+from tilery.ir.expressions import Const, Expr, Op
 from tilery.schedule.defaults.sketch import Sketch, count, size
 
+_MOST_FORMULAS = 36
 _TRANSPOSED_BLOCK = 64
 """The side of the square that a transposition finishes before it moves on, so that both sides stay in cache."""
 
@@ -13,6 +20,9 @@ def schedule(sketch: Sketch) -> None:
     value = sketch.resolved.finished(sketch.resolved.value)
     cost = access.arithmetic_cost(value)
     cycles = count(sketch.parallel) / min(lanes, size(last)) * (4 + cost / 2)
+    if choices := _choosing_axes(value, sketch.parallel[:-1]):
+        _schedule_formulas(sketch, choices)
+        return
     across = _transposed_axis(sketch, last)
     if across is None:
         tiles = {last: [lanes * (4 if cost < 16 else 1)]}
@@ -27,6 +37,28 @@ def schedule(sketch: Sketch) -> None:
     if across is not None and cost < 32:
         sketch.unroll({tiled[-2]: tiles[across][-1]})
     sketch.vectorize(tiled[-1:])
+
+
+def _choosing_axes(value: Expr, axes: Sequence[Axis]) -> dict[Axis, int]:
+    """Those whose index picks one of a few formulas, each with how many there are."""
+    tests: Counter[Expr] = Counter()
+    for node in visit.subexpressions(value):
+        if isinstance(node, Op) and node.name == "eq" and isinstance(node.operands[1], Const):
+            tests[node.operands[0]] += 1
+    periods = {axis: each + 1 for axis in axes for each in tests.values() if tests[axis % (each + 1)] == each > 1}
+    return periods if math.prod(periods.values()) <= _MOST_FORMULAS else {}
+
+
+def _schedule_formulas(sketch: Sketch, choices: dict[Axis, int]) -> None:
+    """Unrolled, the choices are made at compile time, and the formulas share their loads and terms."""
+    last = sketch.parallel[-1]
+    tiles = {axis: [period] for axis, period in choices.items()} | {last: [sketch.lanes]}
+    tasks = sketch.tasks(sketch.parallel[:-1], tiles, 8 * count(sketch.parallel) / sketch.lanes)
+    loops = tasks.inner | {last: sketch.loops(last, sketch.lanes)}
+    steps = [name for axis, names in loops.items() for name in (names[:-1] if axis in tiles else names)]
+    sketch.arrange(tasks.parallel, [*steps, *(loops[axis][-1] for axis in tiles)])
+    sketch.unroll({loops[axis][-1]: period for axis, period in choices.items()})
+    sketch.vectorize(loops[last][-1:])
 
 
 def _transposed_axis(sketch: Sketch, last: Axis) -> Axis | None:

@@ -1,0 +1,48 @@
+"""Times each layer of a module, inside its one native call."""
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from tilery.backends.module import StaticModule
+from tilery.dtypes import Array
+
+
+@dataclass(frozen=True)
+class Layer:
+    name: str
+    operators: list[str]
+    """Its own first, and then those that are fused into it."""
+    shape: list[int]
+    seconds: float
+
+
+def profile(module: StaticModule, inputs: Sequence[Array], rounds: int) -> list[Layer]:
+    build = replace(module.build, is_profiled=True)
+    executable = build.image.load()
+    laps = np.median([executable.call(tuple(inputs), None)[-1][1:] for _ in range(rounds + 1)][1:], axis=0)
+    return [
+        Layer(
+            kernel.node.name,
+            [node.operator.name for node in (kernel.node, *kernel.producers, *kernel.consumers)],
+            [int(size) for size in kernel.output.shape],  # type: ignore[arg-type]
+            float(nanoseconds) * 1e-9,
+        )
+        for kernel, nanoseconds in zip(build.lowered.layers, laps, strict=True)
+    ]
+
+
+def profile_text(layers: Sequence[Layer]) -> str:
+    total = sum(layer.seconds for layer in layers) or 1
+    by_operator: Counter[str] = Counter()
+    lines = [f"{'ms':>9} {'share':>6}  {'operators':<36} {'result':<20} layer"]
+    for layer in layers:
+        by_operator[layer.operators[0]] += layer.seconds  # type: ignore[assignment]
+        operators, shape = "+".join(dict.fromkeys(layer.operators)), "×".join(map(str, layer.shape))
+        lines.append(
+            f"{layer.seconds * 1e3:9.3f} {layer.seconds / total:6.1%}  {operators:<36} {shape:<20} {layer.name!r}"
+        )
+    sums = [f"{seconds * 1e3:9.3f} {seconds / total:6.1%}  every {name}" for name, seconds in by_operator.most_common()]
+    return "\n".join([*lines, "", *sums])

@@ -1,0 +1,141 @@
+"""Parses a model. Its large tensors are not copied, but stay views of their files."""
+
+from __future__ import annotations
+
+import math
+import re
+from collections.abc import Iterator
+
+import numpy as np
+import onnx
+from google.protobuf.message import DecodeError
+
+from tilery.arrays.mapping import release_pages
+from tilery.dtypes import DTYPES, Array, DType
+from tilery.errors import GraphError, UnsupportedModelError, brief
+from tilery.graph.types import TensorType
+from tilery.interop.onnx.folder import MAPPED_BYTES, OWN_FILE, Folder
+
+_LARGE_TENSOR = 1 << 12
+_PATH_TO_TENSORS, _RAW_DATA, _DELIMITED = (7, 5), 9, 2
+"""Field numbers: a model's graph, a graph's initializers, a tensor's bytes. And the wire type that all three have."""
+
+
+def dtype_of(code: int) -> DType:
+    name = (
+        onnx.TensorProto.DataType.Name(code).lower() if code in onnx.TensorProto.DataType.values() else f"number {code}"
+    )
+    name = {"float": "float32", "double": "float64"}.get(name, name)
+    if name not in DTYPES:
+        raise UnsupportedModelError(f"the dtype {name} is not supported")
+    return DTYPES[name]
+
+
+class ModelFile:
+    def __init__(self, folder: Folder, model: onnx.ModelProto | None) -> None:
+        self._folder = folder
+        if not isinstance(model, onnx.ModelProto | None):
+            raise GraphError(f"expected a path or a ModelProto, got {brief(model)}")
+        self.model = self._parsed() if model is None else model
+        if not self.model.graph.output or not self.model.opset_import:
+            raise GraphError("it is not a whole ONNX model: it has no graph with outputs, or no opset")
+
+    def _parsed(self) -> onnx.ModelProto:
+        content = self._folder.content(OWN_FILE)
+        try:
+            if len(content) < MAPPED_BYTES:
+                return onnx.ModelProto.FromString(content.tobytes())
+            return onnx.ModelProto.FromString(_without_large_tensors(content, 0, len(content), _PATH_TO_TENSORS))
+        except (DecodeError, IndexError):
+            raise GraphError("it is not an ONNX model, or is cut short") from None
+
+    def interface(self) -> tuple[dict[str, TensorType], list[tuple[str, TensorType]]]:
+        """An input that has an initializer is a weight."""
+        graph = self.model.graph
+        weights = {tensor.name for tensor in graph.initializer}
+        inputs = {each.name: _declared(each) for each in graph.input if each.name not in weights}
+        return inputs, [(each.name, _declared(each)) for each in graph.output]
+
+    def array(self, tensor: onnx.TensorProto) -> Array:
+        dtype, shape = dtype_of(tensor.data_type), tuple(tensor.dims)
+        try:
+            if min(shape, default=0) < 0:
+                raise ValueError(f"its shape is {shape}")
+            if tensor.data_location != onnx.TensorProto.EXTERNAL:
+                return np.asarray(onnx.numpy_helper.to_array(tensor))
+            entries, nbytes = {each.key: each.value for each in tensor.external_data}, math.prod(shape) * dtype.size
+            content, offset = (
+                self._folder.content(entries.get("location", "")),
+                int(entries.get("offset", 0)),
+            )
+            if not 0 <= offset <= len(content) - nbytes or int(entries.get("length", nbytes)) != nbytes:
+                raise ValueError(f"its {nbytes:,} bytes from offset {offset:,} are not in a file of {len(content):,}")
+            array = content[offset : offset + nbytes].view(dtype.numpy).reshape(shape)
+            return array if len(content) >= MAPPED_BYTES else array.copy()
+        except (ValueError, TypeError, OSError) as problem:
+            raise GraphError(f"the tensor {brief(tensor.name)} cannot be read: {problem}") from None
+
+
+def _declared(info: onnx.ValueInfoProto) -> TensorType:
+    if info.type.WhichOneof("value") not in ("tensor_type", None):
+        raise UnsupportedModelError(
+            f"{brief(info.name)} is not a tensor; sequences, maps and optionals are not supported"
+        )
+    tensor = info.type.tensor_type
+    sizes = [
+        each.dim_value
+        if each.HasField("dim_value") and each.dim_value >= 0
+        else each.dim_param
+        if re.search("[A-Za-z]", each.dim_param) and each.dim_param.isprintable()
+        else f"{info.name!a}[{axis}]"
+        for axis, each in enumerate(tensor.shape.dim)
+    ]
+    return TensorType(
+        sizes if tensor.HasField("shape") else None, dtype_of(tensor.elem_type) if tensor.elem_type else None
+    )
+
+
+def _without_large_tensors(content: Array, start: int, stop: int, path: tuple[int, ...]) -> bytes:
+    """That message, with references in place of the large tensors at the end of a path of fields."""
+    parts = []
+    for number, begin, body, end in _fields(content.data, start, stop):
+        if end - body < _LARGE_TENSOR or number != (path[0] if path else _RAW_DATA):
+            parts.append(content[begin:end].tobytes())
+        elif path:
+            inner = _without_large_tensors(content, body, end, path[1:])
+            parts += [_encoded(number << 3 | _DELIMITED), _encoded(len(inner)), inner]
+        else:
+            reference = onnx.TensorProto(data_location=onnx.TensorProto.EXTERNAL)
+            for key, value in (("location", OWN_FILE), ("offset", body), ("length", end - body)):
+                reference.external_data.add(key=key, value=str(value))
+            parts.append(reference.SerializeToString())
+    release_pages(content[start:stop])
+    return b"".join(parts)
+
+
+def _fields(content: memoryview, place: int, stop: int) -> Iterator[tuple[int, int, int, int]]:
+    """Each field's number, and where it begins, where its body begins, and where it ends."""
+    while place < stop:
+        tag, body = _decoded(content, place)
+        if tag & 7 in (0, _DELIMITED):
+            value, body = _decoded(content, body)
+            end = body + value * (tag & 7 == _DELIMITED)
+        else:
+            end = body + {1: 8, 5: 4}.get(tag & 7, stop)
+        if end > stop or tag < 8:
+            raise DecodeError
+        yield tag >> 3, place, body, end
+        place = end
+
+
+def _decoded(content: memoryview, place: int) -> tuple[int, int]:
+    value = 0
+    for digit in range(10):
+        value |= (content[place + digit] & 0x7F) << 7 * digit
+        if content[place + digit] < 0x80:
+            return value, place + digit + 1
+    raise DecodeError
+
+
+def _encoded(value: int) -> bytes:
+    return bytes([value]) if value < 0x80 else bytes([value & 0x7F | 0x80]) + _encoded(value >> 7)

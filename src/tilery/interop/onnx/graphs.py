@@ -1,0 +1,172 @@
+"""`from_onnx`: a model's inputs and outputs, and the graph between them."""
+
+from __future__ import annotations
+
+import os
+import pickle
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import tilery.op as O
+from tilery.codegen import cache
+from tilery.codegen.export.interface import usable_symbol
+from tilery.compute.definition import Compute, axes_over
+from tilery.errors import GraphError, brief, choices
+from tilery.graph.builder import Value, isolated
+from tilery.graph.graph import Graph
+from tilery.graph.node import Node
+from tilery.graph.opaque import Body, Host, OpaqueOperator
+from tilery.graph.types import TensorType, as_shape, buffer_for, is_static, unify
+from tilery.interop.onnx.folder import OWN_FILE, Folder
+from tilery.interop.onnx.snapshots import restored, snapshot
+from tilery.ir import build
+from tilery.ir.expressions import Buffer
+from tilery.rewrites import optimised
+
+if TYPE_CHECKING:
+    from tilery.interop.onnx.importer import Importer
+
+
+def from_onnx(path: Any, shapes: Mapping[str, Any] | None = None, *, winograd: bool = True) -> Graph:
+    model = Model(path, winograd)
+    types = model.input_types(shapes or {})
+    return model.graph(types) if all(map(is_static, types.values())) else _OpenGraph(model, types)
+
+
+class Model:
+    """What is learned from a file goes into the disk cache, and a later process then has no need to parse it."""
+
+    def __init__(self, source: Any, uses_winograd: bool = True) -> None:
+        is_file = isinstance(source, str | os.PathLike)
+        self._label, self._proto = (os.fspath(source), None) if is_file else ("the model", source)
+        self._folder, self._uses_winograd = Folder(Path(source).absolute() if is_file else None), uses_winograd
+        with self._reporting():
+            self._key = [self._folder.fingerprint(OWN_FILE)] if is_file else None
+            self.inputs, self.outputs, locations = pickle.loads(self._remembered("interface", self._interface))
+            if self._key is not None:
+                self._key += map(self._folder.fingerprint, locations)
+        self.name = usable_symbol(Path(source).stem if is_file else source.graph.name, "model")
+
+    @cached_property
+    def _importer(self) -> Importer:
+        from tilery.interop.onnx.files import ModelFile
+        from tilery.interop.onnx.importer import Importer
+
+        with isolated():
+            return Importer(ModelFile(self._folder, self._proto))
+
+    def _interface(self) -> bytes:
+        return pickle.dumps((*self._importer.file.interface(), self._folder.locations))
+
+    def _remembered(self, what: object, make: Callable[[], bytes]) -> bytes:
+        return make() if self._key is None else cache.remembered(repr((self._key, what)), make)
+
+    @contextmanager
+    def _reporting(self) -> Iterator[None]:
+        try:
+            yield
+        except GraphError as problem:
+            problem.args = (f"{self._label}: {problem}",)
+            raise
+
+    def input_types(self, shapes: Mapping[str, Any]) -> dict[str, TensorType]:
+        if not isinstance(shapes, Mapping):
+            raise GraphError(f"from_onnx: shapes must map inputs to shapes, or symbols to sizes; got {brief(shapes)}")
+        legal = [
+            *self.inputs,
+            *dict.fromkeys(size for each in self.inputs.values() for size in each.shape or () if isinstance(size, str)),
+        ]
+        if unknown := [name for name in shapes if name not in legal]:
+            raise GraphError(
+                f"from_onnx: {brief(unknown[0])} is no input or symbol of the model; they are {choices(legal)}"
+            )
+        symbols = {name: as_shape([size])[0] for name, size in shapes.items() if name not in self.inputs}
+        given = {
+            name: TensorType(_as_sequence(shapes[name]), each.dtype)
+            for name, each in self.inputs.items()
+            if name in shapes
+        }
+        for name, type_ in given.items():
+            if problem := unify(self.inputs[name], type_, symbols):
+                raise GraphError(f"from_onnx: the input {name!r} {problem}")
+        return {name: given.get(name) or _with_symbols(each, symbols) for name, each in self.inputs.items()}
+
+    def graph(self, types: Mapping[str, TensorType], values: Mapping[str, Any] | None = None) -> Graph:
+        """An input that is among `values` is still taken, but is compiled in as that constant."""
+        with self._reporting():
+            self._folder.check_unchanged()
+            if values or self._key is None:
+                return self._imported(types, values or {})
+            what = [(each.shape, each.dtype) for each in types.values()], self._uses_winograd
+            content = self._remembered(what, lambda: snapshot(self._imported(types, {}), self._folder))
+            return restored(content, self.name, self._folder)
+
+    def _imported(self, types: Mapping[str, TensorType], values: Mapping[str, Any]) -> Graph:
+        with isolated():
+            inputs = {name: O.tensor(type_, name=name) for name, type_ in types.items()}
+            fixed = {name: O.constant(array, name) for name, array in values.items()}
+            plain = Graph(self.name, list(inputs.values()), self._importer.outputs(inputs | fixed))
+            better = optimised(plain, uses_winograd=self._uses_winograd)
+            results = [_named(node, name) for node, (name, _) in zip(better.results, self.outputs, strict=True)]
+            return Graph(self.name, better.inputs_nodes, results, is_model=True)
+
+
+def _as_sequence(shape: Any) -> Any:
+    return [shape] if isinstance(shape, int) else shape
+
+
+def _named(node: Node, name: str) -> Node:
+    return node if node.name == name else O.reshape(node, node.type.shape, name=name)
+
+
+def _with_symbols(type_: TensorType, symbols: Mapping[Any, Any]) -> TensorType:
+    return TensorType(type_.shape and [symbols.get(size, size) for size in type_.shape], type_.dtype)
+
+
+class _Output(OpaqueOperator):
+    """Stands for all that leads to one output while sizes are open."""
+
+    def __init__(self, type_: TensorType) -> None:
+        def define(*_: Buffer) -> Compute:
+            output = buffer_for("output", TensorType(type_.shape or (), type_.dtype or "float32"))
+            return Compute.of(axes_over(output.shape), build.const(0, output.dtype))
+
+        super().__init__("onnx_model", {}, define, is_built_in=False)
+
+    def forward(self, tensors: Sequence[Any]) -> Any:
+        raise GraphError(
+            "a model's nodes exist once its sizes are known; run the whole graph, or give from_onnx shapes"
+        )
+
+    def body(self, tensors: Sequence[Buffer], host: Host) -> Body:
+        raise AssertionError("a graph with open sizes is specialised before it is lowered")
+
+
+class _OpenGraph(Graph):
+    """Sizes decide what a model's nodes are, so it is imported anew for each set of them."""
+
+    def __init__(self, model: Model, types: Mapping[str, TensorType]) -> None:
+        symbols: dict[str, Any] = {}
+        for name, type_ in types.items():
+            unify(model.inputs[name], type_, symbols)
+        with isolated():
+            inputs = [O.tensor(type_, name=name) for name, type_ in types.items()]
+        results = []
+        for name, declared in model.outputs:
+            results.append(Value(_Output(type_ := _with_symbols(declared, symbols)), inputs, name))
+            results[-1].type = type_
+        super().__init__(model.name, inputs, results, is_model=True)
+        self._model = model
+
+    def specialised(self, types: Sequence[TensorType]) -> Graph:
+        self._symbols(types)
+        return self._model.graph(dict(zip(self._model.inputs, types, strict=True)))
+
+    def forward_types(self, types: Sequence[TensorType]) -> list[TensorType]:
+        return [node.type for node in self.specialised(types).results]
+
+    def dumps(self) -> str:
+        raise GraphError(f"{self.name}: a graph file holds a model only for known sizes; give from_onnx its shapes")

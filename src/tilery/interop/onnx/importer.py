@@ -1,0 +1,264 @@
+"""Builds a graph from a model, for inputs of known sizes. What depends only on sizes is worked out on the way."""
+
+from __future__ import annotations
+
+import inspect
+import math
+from collections import ChainMap, Counter
+from collections.abc import Iterable, Iterator, Mapping, MutableMapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cache
+from typing import Any
+
+import onnx
+
+import tilery.interop.onnx.operators  # noqa: F401  (fills the table)
+import tilery.op as O
+from tilery.errors import GraphError, KernelError, UnsupportedModelError, brief
+from tilery.graph.builder import Value
+from tilery.graph.node import SOURCE
+from tilery.interop.onnx.files import ModelFile
+from tilery.interop.onnx.table import OPERATORS, NeedsValuesError, dtype, known, shape
+
+OPSETS = range(7, 30)
+MAX_NESTING, MAX_NODES = 32, 200_000
+_FOLDED_AT_ONCE = 1 << 14
+"""Elements up to which a constant result is calculated here. A larger one is left to compiled code."""
+
+
+@dataclass(frozen=True)
+class _Scope:
+    values: MutableMapping[str, Value]
+    opset: int
+    attributes: Mapping[str, onnx.AttributeProto] = field(default_factory=dict)
+    """Of the function that is being expanded."""
+    depth: int = 0
+
+
+def _opset(imports: Iterable[onnx.OperatorSetIdProto], default: int = 0) -> int:
+    return next((each.version for each in imports if each.domain in ("", "ai.onnx")), default)
+
+
+@cache
+def _schema(name: str, opset: int) -> Any:
+    return onnx.defs.get_schema(name, opset) if onnx.defs.has(name, opset) else None
+
+
+@cache
+def _keywords(name: str) -> frozenset[str]:
+    parameters = inspect.signature(OPERATORS[name]).parameters.values()
+    return frozenset(each.name for each in parameters if each.kind in (each.KEYWORD_ONLY, each.POSITIONAL_OR_KEYWORD))
+
+
+class Importer:
+    def __init__(self, file: ModelFile) -> None:
+        model = file.model
+        self.file, self._opset = file, _opset(model.opset_import)
+        self._functions = {(each.domain, each.name, each.overload): each for each in model.functions}
+        self._budget = 0
+        self._check_support()
+        self._weights = self._initializers(model.graph)
+
+    def _check_support(self) -> None:
+        if self._opset not in OPSETS:
+            raise UnsupportedModelError(
+                f"its opset is {self._opset}; those from {OPSETS[0]} to {OPSETS[-1]} are supported"
+            )
+        bodies = [self.file.model.graph.node, *(function.node for function in self._functions.values())]
+        missing = Counter(
+            f"{node.domain}.{node.op_type}".lstrip(".")
+            for body in bodies
+            for node in _all_nodes(body)
+            if not self._knows(node)
+        )
+        if missing:
+            listed = ", ".join(f"{brief(name)} ({count}×)" for name, count in sorted(missing.items()))
+            raise UnsupportedModelError(f"it has unsupported operators: {listed}")
+
+    def _knows(self, node: onnx.NodeProto) -> bool:
+        if (node.domain, node.op_type, node.overload) in self._functions:
+            return True
+        if node.domain not in ("", "ai.onnx") or (schema := _schema(node.op_type, self._opset)) is None:
+            return False
+        if node.op_type in (*OPERATORS, "If"):
+            return True
+        if schema.has_function:
+            return all(map(self._knows_in_any_opset, _all_nodes(schema.function_body.node)))
+        return bool(schema.has_context_dependent_function) and node.op_type in _EXPANDABLE
+
+    @staticmethod
+    def _knows_in_any_opset(node: onnx.NodeProto) -> bool:
+        return node.op_type in (*OPERATORS, "If", *_EXPANDABLE)
+
+    def _initializers(self, graph: onnx.GraphProto) -> dict[str, Value]:
+        if graph.sparse_initializer:
+            raise UnsupportedModelError("sparse initializers are not supported")
+        return {tensor.name: O.constant(self.file.array(tensor), tensor.name) for tensor in graph.initializer}
+
+    def outputs(self, inputs: Mapping[str, Value]) -> list[Value]:
+        self._budget, graph = MAX_NODES, self.file.model.graph
+        return self._run(
+            graph.node, [each.name for each in graph.output], _Scope({**self._weights, **inputs}, self._opset)
+        )
+
+    def _run(self, nodes: Iterable[onnx.NodeProto], outputs: Sequence[str], scope: _Scope) -> list[Value]:
+        for node in nodes:
+            self._budget -= 1
+            if scope.depth > MAX_NESTING or self._budget < 0:
+                raise GraphError(f"a model may have {MAX_NODES:,} nodes, in functions and branches {MAX_NESTING} deep")
+            try:
+                results = self._node(node, [_lookup(name, scope) if name else None for name in node.input], scope)
+            except NeedsValuesError as problem:
+                problem.args = (f"{_label(node)}: {problem}",)
+                raise
+            except UnsupportedModelError as problem:
+                raise UnsupportedModelError(f"{_label(node)}: {problem}") from None
+            except (KernelError, ValueError, TypeError, LookupError, ArithmeticError, AttributeError) as problem:
+                raise GraphError(f"{_label(node)}: {problem}") from None  # also what invalid operands lead to
+            scope.values.update((name, value) for name, value in zip(node.output, results, strict=False) if name)
+        return [_lookup(name, scope) for name in outputs]
+
+    def _node(self, node: onnx.NodeProto, inputs: list[Any], scope: _Scope) -> Sequence[Value]:
+        given = dict(_attributes(node, scope))
+        if (function := self._functions.get((node.domain, node.op_type, node.overload))) is not None:
+            return self._call(function, inputs, {each.name: each for each in function.attribute_proto} | given, scope)
+        if (schema := _schema(node.op_type, scope.opset)) is None:
+            raise UnsupportedModelError(f"it is not in opset {scope.opset}")
+        if unknown := given.keys() - schema.attributes.keys():
+            raise GraphError(f"it has no attribute {brief(min(unknown))} in opset {scope.opset}")
+        defaults = {name: each.default_value for name, each in schema.attributes.items() if each.default_value.type}
+        if node.op_type == "If":
+            branch = given["then_branch" if known(inputs[0]).item() else "else_branch"].g
+            inner = replace(scope, values=ChainMap(self._initializers(branch), scope.values), depth=scope.depth + 1)
+            return self._run(branch.node, [each.name for each in branch.output], inner)
+        if node.op_type not in OPERATORS:
+            return self._call(
+                _standard_function(schema, node, given, inputs, scope.opset), inputs, defaults | given, scope
+            )
+        accepted = _keywords(node.op_type)
+        if extra := [
+            name for name in given if name not in accepted and _value(given[name]) != _value(defaults.get(name))
+        ]:
+            raise UnsupportedModelError(f"the attribute {extra[0]!r} is not supported")
+        wanted = max((place + 1 for place, name in enumerate(node.output) if name), default=1)
+        keywords = {name: self._decoded(each) for name, each in (defaults | given).items()}
+        keywords |= {"opset": scope.opset, "outputs": wanted, "name": node.name or node.output[0]}
+        made = OPERATORS[node.op_type](*inputs, **{name: each for name, each in keywords.items() if name in accepted})
+        results = made if isinstance(made, list | tuple) else [made]
+        if len(results) < wanted:
+            raise UnsupportedModelError(f"its output {len(results)} is not supported")
+        return [_finished(result, name) for result, name in zip(results, node.output, strict=False)]
+
+    def _call(
+        self,
+        function: onnx.FunctionProto,
+        inputs: list[Any],
+        attributes: Mapping[str, onnx.AttributeProto],
+        scope: _Scope,
+    ) -> list[Value]:
+        values = dict.fromkeys(function.input) | dict(zip(function.input, inputs, strict=False))
+        inner = _Scope(values, _opset(function.opset_import, scope.opset), attributes, scope.depth + 1)  # type: ignore[arg-type]
+        made = {name for node in function.node for name in node.output}
+        values |= dict.fromkeys(set(function.output) - made - values.keys())
+        return self._run(function.node, function.output, inner)
+
+    def _decoded(self, attribute: onnx.AttributeProto) -> Any:
+        value = _value(attribute)
+        if isinstance(value, onnx.TensorProto):
+            return self.file.array(value)
+        return value.decode(errors="replace") if isinstance(value, bytes) else value
+
+
+_EXPANDABLE = frozenset(
+    {
+        "Attention",
+        "RotaryEmbedding",
+        "GroupNormalization",
+        "NegativeLogLikelihoodLoss",
+        "SoftmaxCrossEntropyLoss",
+    }
+)
+"""Of the operators that the standard defines according to their inputs, those that need only the table."""
+
+
+def _standard_function(
+    schema: Any, node: onnx.NodeProto, attributes: Mapping[str, onnx.AttributeProto], inputs: list[Any], opset: int
+) -> onnx.FunctionProto:
+    """The standard's own definition in terms of other operators, from the nearest opset that has one."""
+    versions = schema.function_opset_versions or schema.context_dependent_function_opset_versions
+    if not versions:
+        raise UnsupportedModelError("it is not supported")
+    version = max((each for each in versions if each <= opset), default=min(versions))
+    if schema.has_function:
+        return onnx.FunctionProto.FromString(schema.get_function_with_opset_version(version))
+    call = onnx.NodeProto(op_type=node.op_type, input=node.input, output=node.output)
+    for name, attribute in attributes.items():
+        call.attribute.append(attribute)
+        call.attribute[-1].name = name
+    types = [
+        b""
+        if each is None
+        else onnx.helper.make_tensor_type_proto(
+            onnx.helper.np_dtype_to_tensor_dtype(dtype(each).numpy), shape(each)
+        ).SerializeToString()
+        for each in inputs
+    ]
+    text = schema.get_context_dependent_function_with_opset_version(version, call.SerializeToString(), types)
+    if not text:
+        raise UnsupportedModelError("the standard does not define it for these inputs")
+    return onnx.FunctionProto.FromString(text)
+
+
+def _all_nodes(nodes: Iterable[onnx.NodeProto]) -> Iterator[onnx.NodeProto]:
+    for node in nodes:
+        yield node
+        for attribute in node.attribute:
+            yield from _all_nodes(attribute.g.node)
+
+
+def _attributes(node: onnx.NodeProto, scope: _Scope) -> Iterator[tuple[str, onnx.AttributeProto]]:
+    for attribute in node.attribute:
+        if not attribute.ref_attr_name:
+            yield attribute.name, attribute
+        elif attribute.ref_attr_name in scope.attributes:
+            yield attribute.name, scope.attributes[attribute.ref_attr_name]
+
+
+def _value(attribute: onnx.AttributeProto | None) -> Any:
+    return None if attribute is None else onnx.helper.get_attribute_value(attribute)
+
+
+def _lookup(name: str, scope: _Scope) -> Value:
+    if name not in scope.values:
+        raise GraphError(f"nothing before it gives {brief(name)}")
+    return scope.values[name]
+
+
+def _label(node: onnx.NodeProto) -> str:
+    return f"{node.op_type} node {brief(node.name or ''.join(node.output[:1]))}"
+
+
+def _finished(result: Any, name: str) -> Value:
+    """Named after its tensor, and calculated if it is small and needs no input."""
+    if not isinstance(result, Value):
+        return O.constant(result, name)
+    if result.operator is not SOURCE and math.prod(shape(result)) <= _FOLDED_AT_ONCE and _is_small_and_fixed(result):
+        return O.constant(known(result), name)
+    pending: list[Any] = [result]
+    while pending:
+        if (node := pending.pop()).name == node.uid:
+            node.name = name
+            pending += node.sources
+    return result
+
+
+def _is_small_and_fixed(value: Value) -> bool:
+    """Looks only a few nodes back: whatever came before this operator was calculated if it could be."""
+    pending: list[Any] = [value]
+    for _ in range(64):
+        if not pending:
+            return True
+        if (node := pending.pop()).is_input or (node.array is None and math.prod(shape(node)) > 16 * _FOLDED_AT_ONCE):
+            return False
+        pending += node.preds_nodes
+    return False

@@ -1,0 +1,93 @@
+"""Matrix products and normalisations."""
+
+import math
+from typing import Any
+
+import numpy as np
+
+import tilery.op as O
+from tilery.interop.onnx.files import dtype_of
+from tilery.interop.onnx.table import (
+    OPERATORS,
+    along,
+    cast,
+    dtype,
+    operator,
+    position,
+    require,
+    reshaped,
+    shape,
+    widened,
+)
+
+OPERATORS["MatMul"] = lambda a, b: cast(O.matmul(a, b), dtype(a))
+OPERATORS["Einsum"] = lambda *xs, equation: cast(O.einsum(equation, *xs), dtype(xs[0]))
+
+
+@operator("Gemm")
+def _gemm(a: Any, b: Any, c: Any = None, *, alpha: float, beta: float, transA: int, transB: int) -> Any:
+    result = O.matmul(O.transpose(a) if transA else a, O.transpose(b) if transB else b)
+    result = result if alpha == 1 else result * alpha
+    return cast(result if c is None or beta == 0 else result + (c if beta == 1 else c * beta), dtype(a))
+
+
+@operator("BatchNormalization")
+def _batch_norm(
+    x: Any, scale: Any, bias: Any, mean: Any, variance: Any, *, epsilon: float, momentum: float, name: str
+) -> Any:
+    given, wide = (scale, bias, mean, variance), dtype(x).arithmetic
+    if all(each.array is not None for each in given):
+        scale, bias, mean, variance = (each.array.astype(np.float64) for each in given)
+        factor = scale / np.sqrt(variance + epsilon)
+        terms = [O.constant(each.astype(wide.numpy)) for each in (factor, bias - mean * factor)]
+    else:
+        factor = cast(scale, wide) / O.sqrt(cast(variance, wide) + epsilon)
+        terms = [factor, cast(bias, wide) - cast(mean, wide) * factor]
+    factor, shift = (along(each, 1, len(shape(x))) for each in terms)
+    return cast(widened(x) * factor + shift, dtype(x))
+
+
+def _as_rows(x: Any, axis: int) -> Any:
+    return reshaped(x, [*shape(x)[:axis], math.prod(shape(x)[axis:])])
+
+
+@operator("InstanceNormalization")
+def _instance_norm(x: Any, scale: Any, bias: Any, *, epsilon: float) -> Any:
+    normal, rank = reshaped(O.layer_norm(_as_rows(x, 2), epsilon=epsilon), shape(x)), len(shape(x))
+    return normal * along(scale, 1, rank) + along(bias, 1, rank)
+
+
+@operator("LayerNormalization")
+def _layer_norm(
+    x: Any, scale: Any, bias: Any = None, *, axis: int, epsilon: float, stash_type: int, outputs: int
+) -> Any:
+    """The scale and the bias are put back into the kernel later, where their shapes allow it."""
+    axis = position(axis, len(shape(x)))
+    result = reshaped(O.layer_norm(_as_rows(x, axis), epsilon=epsilon), shape(x)) * scale
+    results = [result if bias is None else result + bias]
+    if outputs > 1:
+        wide, axes = cast(x, dtype_of(stash_type)), range(axis, len(shape(x)))
+        mean = O.mean(wide, axes, True)
+        results += [mean, 1 / O.sqrt(O.mean((wide - mean) ** 2, axes, True) + epsilon)]
+    return results
+
+
+@operator("RMSNormalization")
+def _rms_norm(x: Any, scale: Any, *, axis: int, epsilon: float, stash_type: int) -> Any:
+    normal = O.rms_norm(_as_rows(x, position(axis, len(shape(x)))), epsilon=epsilon)
+    return cast(reshaped(normal, shape(x)), dtype(scale)) * scale
+
+
+@operator("LpNormalization")
+def _lp_norm(x: Any, *, axis: int, p: int) -> Any:
+    require(p in (1, 2), f"p = {p}")
+    wide = widened(x)
+    norm = O.sum(abs(wide), axis, True) if p == 1 else O.sqrt(O.sum(wide * wide, axis, True))
+    return cast(O.where(norm == 0, 0, wide / norm), dtype(x))
+
+
+@operator("LRN")
+def _local_response_norm(x: Any, *, alpha: float, beta: float, bias: float, size: int) -> Any:
+    squares, k = O.pad(widened(x) ** 2, {1: ((size - 1) // 2, size // 2)}), O.reduce_axis(size, "neighbour")
+    total = O.compute(shape(x), lambda *i: O.sum(squares[i[0], i[1] + k, *i[2:]], k))
+    return cast(widened(x) * O.exp(-beta * O.log(bias + alpha / size * total)), dtype(x))

@@ -1,0 +1,122 @@
+"""Reductions along axes."""
+
+import math
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+import tilery.op as O
+from tilery.dtypes import FLOAT64, INT64
+from tilery.graph.builder import apply
+from tilery.interop.onnx.table import (
+    OPERATORS,
+    along,
+    cast,
+    dtype,
+    filled,
+    integers,
+    log1p,
+    operator,
+    position,
+    replaced,
+    reshaped,
+    shape,
+    widened,
+)
+
+
+def _extreme(kind: str, x: Any, axes: list[int]) -> Any:
+    if math.prod(shape(x)[axis] for axis in axes):
+        return getattr(O, kind)(x, axes, True)
+    kept = [1 if axis in axes else size for axis, size in enumerate(shape(x))]
+    return filled(kept, dtype(x).lowest if kind == "max" else dtype(x).highest, dtype(x))
+
+
+def _as_float(x: Any) -> Any:
+    return x if dtype(x).is_float else cast(x, FLOAT64)
+
+
+def _log_sum_exp(x: Any, axes: list[int]) -> Any:
+    peak = _extreme("max", x := _as_float(x), axes)
+    shift = O.where(abs(peak) < math.inf, peak, 0)
+    return O.log(O.sum(O.exp(x - shift), axes, True)) + shift
+
+
+_REDUCTIONS: dict[str, Callable[[Any, list[int]], Any]] = {
+    "Sum": lambda x, axes: O.sum(x, axes, True),
+    "Mean": lambda x, axes: O.mean(x, axes, True),
+    "Max": partial(_extreme, "max"),
+    "Min": partial(_extreme, "min"),
+    "Prod": lambda x, axes: apply("prod", [x], {"axis": axes, "keepdims": True}, None),
+    "L1": lambda x, axes: O.sum(abs(x), axes, True),
+    "L2": lambda x, axes: O.sqrt(O.sum(_as_float(x) ** 2, axes, True)),
+    "SumSquare": lambda x, axes: O.sum(x * x, axes, True),
+    "LogSum": lambda x, axes: O.log(O.sum(x, axes, True)),
+    "LogSumExp": _log_sum_exp,
+}
+
+
+def _reduce(kind: str, /, x: Any, axes: Any = None, *, keepdims: int, noop_with_empty_axes: int = 0) -> Any:
+    rank = len(shape(x))
+    chosen = sorted({position(axis, rank) for axis in integers(axes)} or (() if noop_with_empty_axes else range(rank)))
+    result = cast(_REDUCTIONS[kind](widened(x), chosen), dtype(x))
+    return result if keepdims else reshaped(result, [size for axis, size in enumerate(shape(x)) if axis not in chosen])
+
+
+OPERATORS.update({f"Reduce{kind}": partial(_reduce, kind) for kind in _REDUCTIONS})
+
+
+def _place_of(kind: str, /, x: Any, *, axis: int, keepdims: int, select_last_index: int = 0) -> Any:
+    """NaN counts as the extreme."""
+    rank = len(shape(x))
+    axis = position(axis, rank)
+    length = shape(x)[axis]
+    is_extreme = (x == getattr(O, kind)(x, axis, True)) | (x != x)
+    places = O.where(
+        is_extreme, along(np.arange(length, dtype=INT64.numpy), axis, rank), -1 if select_last_index else length
+    )
+    return (O.max if select_last_index else O.min)(places, axis, bool(keepdims))
+
+
+OPERATORS["ArgMax"], OPERATORS["ArgMin"] = partial(_place_of, "max"), partial(_place_of, "min")
+
+
+@operator("CumSum")
+def _cumulative_sum(x: Any, axis: Any, *, exclusive: int, reverse: int) -> Any:
+    """Each result is a sum of its own, which suits the lengths of sequences."""
+    place = position(integers(axis)[0], len(shape(x)))
+    k = O.reduce_axis(shape(x)[place], "term")
+
+    def total(*indices: Any) -> Any:
+        lead = k - indices[place] if reverse else indices[place] - k
+        return O.sum(O.where(lead >= exclusive, x[replaced(indices, place, k)], 0), k)
+
+    return cast(O.compute(shape(x), total), dtype(x))
+
+
+def _over_rows(function: Callable[[Any, int], Any], /, x: Any, *, axis: int, opset: int) -> Any:
+    """Before opset 13, a row is everything from the axis on."""
+    sizes, axis = shape(x), position(axis, len(shape(x)))
+    if opset >= 13 or axis == len(sizes) - 1:
+        return function(x, axis) if math.prod(sizes) else x
+    rows = reshaped(x, [*sizes[:axis], math.prod(sizes[axis:])])
+    return reshaped(_over_rows(function, rows, axis=axis, opset=opset), sizes)
+
+
+def _log_softmax(x: Any, axis: int) -> Any:
+    shifted = (wide := widened(x)) - O.max(wide, axis, True)
+    # Without the 1 of the largest term, so that a result near 0 keeps its digits.
+    others = O.sum(O.where(shifted == 0, 0, O.exp(shifted)), axis, True)
+    ties = O.sum(O.cast(shifted == 0, wide.dtype), axis, True) - 1
+    return cast(shifted - log1p(others + ties), dtype(x))
+
+
+def _hardmax(x: Any, axis: int) -> Any:
+    places = along(np.arange(shape(x)[axis], dtype=INT64.numpy), axis, len(shape(x)))
+    return cast(places == _place_of("max", x, axis=axis, keepdims=1), dtype(x))
+
+
+OPERATORS["Softmax"] = partial(_over_rows, O.softmax)
+OPERATORS["LogSoftmax"], OPERATORS["Hardmax"] = partial(_over_rows, _log_softmax), partial(_over_rows, _hardmax)

@@ -1,0 +1,43 @@
+"""An imported graph as bytes for the disk cache. Mapped weights are only referred to."""
+
+import pickle
+
+import numpy as np
+
+from tilery.dtypes import as_dtype
+from tilery.graph.builder import Value
+from tilery.graph.graph import Graph
+from tilery.graph.node import SOURCE
+from tilery.graph.operator import make_operator
+from tilery.interop.onnx.folder import Folder
+
+
+def snapshot(graph: Graph, folder: Folder) -> bytes:
+    places = {node: place for place, node in enumerate(graph.all_nodes)}
+    nodes = [
+        (
+            None if node.operator is SOURCE else (node.operator.name, dict(node.operator.attrs)),
+            [places[source] for source in node.sources],
+            None if node.name == node.uid else node.name,
+            node.type,
+            None if node.array is None else folder.place_of(node.array) or node.array.tobytes(),
+        )
+        for node in graph.all_nodes
+    ]
+    return pickle.dumps((nodes, *([places[node] for node in ends] for ends in (graph.inputs_nodes, graph.results))))
+
+
+def restored(content: bytes, name: str, folder: Folder) -> Graph:
+    """Types are taken as they were stored, since inferring them is most of what an import costs."""
+    stored, inputs, results = pickle.loads(content)  # the cache holds native code too, so it is trusted as much
+    nodes: list[Value] = []
+    for operator, sources, own_name, type_, data in stored:
+        if operator is not None:
+            nodes.append(Value.typed(make_operator(*operator), [nodes[place] for place in sources], own_name, type_))
+            continue
+        array = None
+        if data is not None:
+            memory, offset = (data, 0) if isinstance(data, bytes) else (folder.content(data[0]), data[1])
+            array = np.ndarray(type_.shape, as_dtype(type_.dtype).numpy, memory, offset)
+        nodes.append(Value(SOURCE, (), own_name, declared=type_, array=array))
+    return Graph(name, [nodes[place] for place in inputs], [nodes[place] for place in results], is_model=True)

@@ -1,0 +1,45 @@
+"""Folds constant scales, such as a batch norm's, into the weights before them.
+
+Before:  (conv2d(x, w) + bias) * scale + shift
+After:   conv2d(x, w * scale) + (bias * scale + shift)
+"""
+
+from typing import Any
+
+from tilery.graph.builder import Value, apply, apply_operator
+from tilery.rewrites.engine import Facts, either_way, operands, sizes, varies_only_along_last
+
+
+def fold_scales(node: Value, facts: Facts) -> Value | None:
+    if node.dtype not in ("float32", "float64") or facts.is_fixed(node):  # narrow weights would be rounded again
+        return None
+    for value, constant in either_way(operands(node, "mul", "add")):
+        if _is_channel_constant(constant, value, facts):
+            product, bias = _product_and_bias(value, facts)
+            if product is not None and node.operator.name == "mul":
+                scaled = _scaled(product, constant)
+                return scaled if bias is None else scaled + bias * constant
+            if product is not None and bias is not None:
+                return product + (bias + constant)  # type: ignore[no-any-return]
+    return None
+
+
+def _is_channel_constant(constant: Any, value: Any, facts: Facts) -> bool:
+    return isinstance(value, Value) and facts.is_fixed(constant) and varies_only_along_last(constant, value)
+
+
+def _product_and_bias(value: Value, facts: Facts) -> tuple[Value | None, Any]:
+    for product, bias in [(value, None), *either_way(facts.sole(value, "add"))]:
+        factors = facts.sole(product, "conv2d", "matmul")
+        has_weights = (
+            factors and facts.is_fixed(factors[1]) and len(sizes(factors[1])) > 1 and factors[1].dtype == value.dtype
+        )
+        if has_weights and (bias is None or _is_channel_constant(bias, product, facts)):
+            return product, bias
+    return None, None
+
+
+def _scaled(product: Value, scale: Any) -> Value:
+    x, weights = product.sources
+    scale = apply("reshape", [scale], {"shape": [-1]}, None) if isinstance(scale, Value) else scale
+    return apply_operator(product.operator, [x, weights * scale], product.name if product.name != product.uid else None)

@@ -1,0 +1,124 @@
+"""Recognises layer norm, RMS norm, GELU and attention where an exporter has spelled them out."""
+
+import math
+from typing import Any
+
+import tilery.op as O
+from tilery.dtypes import as_dtype
+from tilery.graph.builder import Value
+from tilery.rewrites.engine import Facts, either_way, operands, sizes, varies_only_along_last
+from tilery.rewrites.layout import transposed
+
+_FEWEST_QUERIES = 4
+"""The attention kernel gives each query a lane; for fewer, two matrix products are faster."""
+
+
+def recognise(node: Value, facts: Facts) -> Value | None:
+    if not as_dtype(node.dtype).is_float:
+        return None
+    for rule in (_norm, _affine_norm, _gelu, _attention):
+        found: Value | None = rule(node, facts)
+        if found is not None and found.type == node.type:
+            return found
+    return None
+
+
+def _is_number(value: Any, expected: float | None = None) -> bool:
+    return isinstance(value, int | float) and (expected is None or math.isclose(value, expected, rel_tol=1e-6))
+
+
+def _averaged(value: Any) -> Any:
+    """x, of mean(x, -1, keepdims=True)."""
+    for x in operands(value, "mean"):
+        if value.operator.attrs["keepdims"] and value.operator.attrs["axis"] in ((-1,), (len(sizes(x)) - 1,)):
+            return x
+    return None
+
+
+def _squared(value: Any) -> Any:
+    power, product = operands(value, "pow"), operands(value, "mul")
+    if power and _is_number(power[1], 2):
+        return power[0]
+    return product[0] if product and product[0] is product[1] else None
+
+
+def _quotients(node: Value) -> list[tuple[Any, Any]]:
+    """Each way to see it as a / b."""
+    found = either_way(operands(node, "div"))[:1]
+    for a, reciprocal in either_way(operands(node, "mul")):
+        found += [(a, b) for one, b in either_way(operands(reciprocal, "div"))[:1] if _is_number(one, 1)]
+    return found
+
+
+def _norm(node: Value, facts: Facts) -> Any:
+    for top, root in _quotients(node):
+        for variance, epsilon in (
+            pair for total in operands(root, "sqrt") for pair in either_way(operands(total, "add"))
+        ):
+            if _is_number(epsilon) and isinstance(top, Value) and _is_same(_squared(_averaged(variance)), top):
+                centred = operands(top, "sub")
+                if centred and _averaged(centred[1]) is centred[0]:
+                    return O.layer_norm(centred[0], epsilon=epsilon)
+                return O.rms_norm(top, epsilon=epsilon)
+    return None
+
+
+def _is_same(first: Any, second: Value) -> bool:
+    """Some exporters subtract the mean twice."""
+    parts = operands(first, "sub"), operands(second, "sub")
+    return first is second or (all(parts) and all(a is b for a, b in zip(*parts, strict=True)))
+
+
+def _affine_norm(node: Value, facts: Facts) -> Any:
+    for norm, weights in either_way(operands(node, "mul", "add")):
+        given = facts.sole(norm, "layer_norm", "rms_norm")
+        if given and varies_only_along_last(weights, norm) and sizes(weights)[-1:] == sizes(norm)[-1:]:
+            attrs, row = norm.operator.attrs, O.reshape(weights, [-1]) if len(sizes(weights)) > 1 else weights
+            if node.operator.name == "mul" and len(given) == 1:
+                return getattr(O, norm.operator.name)(given[0], row, epsilon=attrs["epsilon"])
+            if node.operator.name == "add" and attrs.get("beta") is False:
+                return O.layer_norm(given[0], given[1] if attrs["gamma"] else None, row, attrs["epsilon"])
+    return None
+
+
+def _scaling(value: Any) -> tuple[Any, float]:
+    """x and c, of x * c."""
+    for x, number in either_way(operands(value, "mul")):
+        if _is_number(number):
+            return x, number
+    quotient = operands(value, "div")
+    return (quotient[0], 1 / quotient[1]) if quotient and _is_number(quotient[1]) and quotient[1] else (value, 1)
+
+
+def _gelu(node: Value, facts: Facts) -> Any:
+    """x * 0.5 * (1 + erf(x / sqrt(2))), with its factors in any order."""
+    for single, pair in either_way(operands(node, "mul")):
+        factors = [single, *operands(pair, "mul")]
+        tensors = [factor for factor in factors if not _is_number(factor, 0.5)]
+        for x, total in either_way(tensors if (len(factors), len(tensors)) == (3, 2) else []):
+            for erf, one in either_way(operands(total, "add")):
+                for inner, scale in map(_scaling, operands(erf, "erf")):
+                    if inner is x and _is_number(one, 1) and _is_number(scale, math.sqrt(0.5)):
+                        return O.gelu(x)
+    return None
+
+
+def _attention(node: Value, facts: Facts) -> Any:
+    for weights, v in either_way(operands(node, "matmul"))[:1]:
+        for logits in facts.sole(weights, "softmax"):
+            for scaled, mask in [(logits, None), *either_way(facts.sole(logits, "add"))]:
+                scores, scale = _scaling(scaled)
+                factors = facts.sole(scores, "matmul") if scaled not in facts.shared else []
+                if factors and _suits_the_kernel(scores, [*factors, v], mask, logits):
+                    rank = len(sizes(scores))
+                    k = transposed(factors[1], (*range(rank - 2), rank - 1, rank - 2))
+                    return O.attention(factors[0], k, v, mask, scale=scale)
+    return None
+
+
+def _suits_the_kernel(scores: Value, matrices: list[Value], mask: Any, logits: Value) -> bool:
+    is_alike = all(len(sizes(each)) == len(sizes(scores)) > 1 and each.dtype == scores.dtype for each in matrices)
+    if not is_alike or not isinstance(mask, Value | None) or logits.type != scores.type:
+        return False
+    depths = sizes(matrices[0])[-1], sizes(matrices[2])[-1]
+    return sizes(scores)[-2] >= _FEWEST_QUERIES and sizes(scores)[-1] > 0 and 0 < min(depths) <= max(depths) <= 512

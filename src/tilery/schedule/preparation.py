@@ -1,0 +1,60 @@
+"""The work that depends only on constants, as one step for each buffer that a call reads.
+
+Steps run one at a time, so that few weights are in memory twice, and modules share the results of equal ones.
+"""
+
+import hashlib
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+
+from tilery.ir import build
+from tilery.ir.expressions import Buffer, Var
+from tilery.ir.printer import anonymous_text
+from tilery.ir.statements import Allocate, Block, Call, Function, Statement, branch
+
+
+@dataclass(frozen=True)
+class Step:
+    result: Buffer
+    needs: list[Buffer]
+    """Constants, and the results of earlier steps."""
+    recipe: str
+    """Equal for steps that give the same result from the same needs."""
+    body: Block
+
+
+def steps_for(results: Sequence[Buffer], makers: Mapping[Buffer, Call]) -> list[Step]:
+    """`makers` has the call that fills each buffer, in running order. What lies between results is temporary."""
+    order = {buffer: place for place, buffer in enumerate(makers)}
+    steps = []
+    for result in results:
+        made, pending = {result}, [result]
+        while pending:
+            fresh = {each for each in makers[pending.pop()].arguments if each in makers and each not in results} - made
+            made |= fresh
+            pending += fresh
+        calls = [makers[buffer] for buffer in sorted(made, key=order.__getitem__)]
+        touched = list(dict.fromkeys(buffer for call in calls for buffer in call.arguments))
+        described = [(anonymous_text(call.function), list(map(touched.index, call.arguments))) for call in calls]
+        recipe = hashlib.sha256(repr(described).encode()).hexdigest()
+        needs = [buffer for buffer in touched if buffer not in made]
+        steps.append(Step(result, needs, recipe, with_temporaries(calls, [*needs, result])))
+    return steps
+
+
+def prepare_function(constants: Sequence[Buffer], steps: Sequence[Step]) -> Function:
+    """It takes the constants, the steps' results, and the number of the step to run."""
+    chosen = Var("step")
+    body = [part for number, step in enumerate(steps) for part in branch(build.op("eq", chosen, number), step.body)]
+    return Function("prepare", (*constants, *(step.result for step in steps), chosen), tuple(body))
+
+
+def with_temporaries(statements: Iterable[Statement], given: Iterable[Buffer]) -> Block:
+    """Allocates each other buffer that the calls take, just before its first use."""
+    known = set(given)
+    body: list[Statement] = []
+    for statement in statements:
+        arguments = statement.arguments if isinstance(statement, Call) else ()
+        body += [*(Allocate(buffer) for buffer in dict.fromkeys(arguments) if buffer not in known), statement]
+        known.update(arguments)
+    return tuple(body)
