@@ -15,10 +15,13 @@ from support.schedules import RandomSchedule
 import tilery
 import tilery.op as O
 from tilery.backends.registry import BACKENDS
+from tilery.dtypes import DTYPES
+from tilery.graph.builder import elementwise
 
 SEEDS = range(1000, 1000 + int(os.environ.get("TEST_SEEDS", "20")))
 LIMITS_OF_TVM = re.compile(
     "buffer_at: TVM|outside every segment|only after the loops|cannot tell which elements|set the tail|inside a write"
+    "|outside the whole reduction"
 )
 
 
@@ -122,6 +125,34 @@ def test_integers_wrap(backend, dtype):
     check(backend, lambda x: (x * x + x, x + x > x, x - 1, O.cast(x, "int64") * 2), [x], expected)
 
 
+def test_floats_are_not_taken_for_real_numbers(backend):
+    x, y = np.array([1.3, 2.7, 1e30, np.inf, np.nan] * 4, "f"), np.ones(20, "f")
+
+    def function(x, y, where=O.where):
+        three_ways = where(x < 1, y, where(x >= 1, y + y, -y))
+        return (x + 12582912.0) - 12582912.0, (x + y) - x, x - x, (x < 1) | (x >= 1), three_ways
+
+    with np.errstate(all="ignore"):
+        check(backend, function, [x, y], function(x, y, np.where))
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_the_exact_operators_on_every_pair_of_special_values(backend, dtype):
+    dtype = DTYPES[dtype]
+    ends = [np.inf, -np.inf, np.nan, -0.0, 2.5, -7] if dtype.is_float else [dtype.lowest, dtype.highest]
+    values = np.array([0, 1, 2, 5, *ends, *[-1] * (dtype.kind == "signed")], dtype.numpy)
+    x, y = np.meshgrid(values, values)
+    names = ["add", "maximum", "minimum", "equal", "not_equal", "less"]
+    names += ["bitwise_xor"] * (not dtype.is_float) + ["floor_divide", "mod"] * (dtype.kind != "bool")
+
+    def function(x, y):
+        return *(elementwise(name, [x, y], None) for name in names), O.max(x, 0), O.min(y, 0), O.pad(x, 1) + O.pad(y, 1)
+
+    with np.errstate(all="ignore"):
+        expected = *(getattr(np, name)(x, y) for name in names), x.max(0), y.min(0), np.pad(x + y, 1)
+    check(backend, function, [x, y], expected)
+
+
 def test_casts_saturate_and_round(backend):
     x = np.array([np.nan, 1e20, -1e20, 127.9, -128.9, 2.5, -0.5, 0, 65520, 1.00390625, 300], "f")
     bytes_ = np.array([0, 127, -128, 127, -128, 2, 0, 0, 127, 1, 127], "int8")
@@ -148,6 +179,19 @@ def test_symbolic_sizes_and_any_number_of_threads(backend):
     for rows, threads in ((200, 1), (200, 7), (3, 2)):
         tilery.set_num_threads(threads)
         check_module(module, [x := integers((rows, 64))], x @ w)
+
+
+@pytest.mark.parametrize("name", ["llvm", "c", "tvm"])
+def test_a_write_buffer_under_threads_with_tails_on_both_axes(name):
+    a, b = integers((53, 71)), integers((71, 150))
+    s = backend_class(name)(graph_of(O.matmul, a, b)).get_scheduler()
+    s.tile("j", {"j1": 16})
+    s.tile("i", {"i1": 4})
+    s.interchange(["j", "i", "k", "i1", "j1"])
+    s.buffer_at("i")
+    s.vectorize(["j1"])
+    s.parallelize(["j"])
+    check_module(s.backend.get_compiler().compile(s.schedule()), [a, b], a @ b)
 
 
 @pytest.mark.parametrize("name", ["llvm", "c", "tvm"])

@@ -52,6 +52,15 @@ def test_what_tvm_cannot_follow_raises_in_schedule():
         s.schedule()
 
 
+def test_tvm_does_not_ignore_a_fusion_under_an_outermost_reduction():
+    graph = graph_of(lambda a, b: O.relu(O.matmul(a, b, name="N")), integers((8, 26)), integers((26, 16)))
+    s = backend_class("tvm")(graph).get_scheduler(default_node="N")
+    s.interchange(["k", "i", "j"])
+    s.fuse_consumer_at("j")
+    with pytest.raises(tilery.ScheduleError, match="outside the whole reduction"):
+        s.schedule()
+
+
 def test_tile_kernels_and_devices_need_llvm_or_c(name):
     x = integers((4, 8))
     with pytest.raises(tilery.CompileError, match="compiles no tile kernel"):

@@ -76,3 +76,9 @@ def test_exporting_source_needs_no_compiler(monkeypatch, tmp_path):
     monkeypatch.delenv("CC", raising=False)
     tilery.compile(graph_of(O.relu, X, name="f")).export(tmp_path / "f", format="c")
     assert "void f(const float *input0" in (tmp_path / "f.c").read_text()
+
+
+@pytest.mark.parametrize("name", ["float32x8", "add_int32x4", "size_t", "NAN", "omp_get_thread_num"])
+def test_a_name_that_the_file_needs_for_itself_is_refused(name, tmp_path):
+    with pytest.raises(tilery.CompileError, match="is taken by C"):
+        tilery.compile(graph_of(O.relu, X, name=name)).export(tmp_path / "f", format="c")

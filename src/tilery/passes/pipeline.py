@@ -14,13 +14,13 @@ from tilery.passes.math import expand_math
 from tilery.passes.memory import plan_memory
 from tilery.passes.narrow import expand_narrow_floats
 from tilery.passes.outline import outline
-from tilery.passes.portable import fit_vectors, make_portable
+from tilery.passes.portable import make_portable
 from tilery.passes.prefixes import split_prefix_stores
 from tilery.passes.registers import promote_registers
 from tilery.passes.trace import trace
 from tilery.passes.transpose import transpose_gathers
 from tilery.passes.unroll import unroll
-from tilery.passes.vectorize import vectorize
+from tilery.passes.vectorize import fit_vectors, vectorize
 from tilery.target import Target
 
 

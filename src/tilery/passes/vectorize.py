@@ -4,9 +4,13 @@ Before:  for j in vector(21, lanes=16): y[j] = x[j]
 After:   y[lanes(16)] = x[lanes(16)];  y[lanes(16) + 16 if lanes(16) < 5] = x[lanes(16) + 16 if lanes(16) < 5]
 """
 
+from dataclasses import replace
+
+from tilery.compute.access import vector_lanes
 from tilery.ir import build, linear, visit
 from tilery.ir.expressions import TRUE, Buffer, Const, Expr, Lanes, Load
 from tilery.ir.statements import MAX_UNROLLED_VECTORS, Block, For, If, Statement, Store, branch, loop
+from tilery.target import Target
 
 
 def vectorize(block: Block) -> Block:
@@ -47,3 +51,16 @@ def _masked(block: Block, lanes: Expr, active: Expr) -> Block:
         return (statement,)
 
     return visit.rewrite_statements(visit.rewrite_expressions(block, visit.Rewriter(load)), store)
+
+
+def fit_vectors(block: Block, target: Target) -> Block:
+    """Cuts vectors to one register. LLVM interleaves the parts of a wider one, but GCC takes it lane by lane."""
+
+    def rule(statement: Statement) -> Block:
+        if isinstance(statement, For) and statement.kind == "vector":
+            stores = [each for each in visit.statements(statement.body) if isinstance(each, Store)]
+            lanes = [max(2, vector_lanes(store.value, target)) for store in stores]
+            statement = replace(statement, width=min(statement.width, *lanes))
+        return (statement,)
+
+    return visit.rewrite_statements(block, rule)

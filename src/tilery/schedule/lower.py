@@ -34,9 +34,7 @@ class LoweredKernel:
     """Buffers, and what fills each from constants, once."""
 
 
-def lower_kernel(
-    kernel: Kernel, plan: Plan, target: Target, constants: Collection[Buffer], *, is_default: bool = False
-) -> LoweredKernel:
+def lower_kernel(kernel: Kernel, plan: Plan, target: Target, constants: Collection[Buffer]) -> LoweredKernel:
     draft = Draft(kernel.node, kernel.compute, plan)
     kernel = replace(kernel, compute=draft.compute)
     lanes = kernel.lanes(target)
@@ -48,7 +46,7 @@ def lower_kernel(
         plain = Nest(tuple(Loop(axis.name, axis, static(axis.extent)) for axis in empty.compute.axes))
         return LoweredKernel(kernel, plan, draft.mesh, nest, _KernelLowering(empty, Mesh(), lanes).body(plain))
     lowering = _KernelLowering(kernel, draft.mesh, lanes)
-    packed, running = lowering.pack_constants(nest, constants, in_slivers=is_default)
+    packed, running = lowering.pack_constants(nest, constants)
     return LoweredKernel(kernel, plan, draft.mesh, nest, lowering.body(running), packed)
 
 
@@ -59,12 +57,9 @@ class _KernelLowering:
         spans = {axis: Span.whole(static(axis.extent)) for axis in kernel.compute.axes}
         self.start = Cursor(spans | dict.fromkeys(mesh.processors, Span.whole(1)), processors=mesh.processors)
 
-    def pack_constants(
-        self, nest: Nest, constants: Collection[Buffer], *, in_slivers: bool
-    ) -> tuple[dict[Buffer, Block], Nest]:
+    def pack_constants(self, nest: Nest, constants: Collection[Buffer]) -> tuple[dict[Buffer, Block], Nest]:
         """Does the outermost pack of each constant input for all iterations at once; returns the nest without it."""
         packed = {}
-        stage = self._stager.stage_in_slivers if in_slivers else self._stager.stage
         hoisted: dict[int, Directive] = {}
         sharded = {action["input_idx"] for loop in nest.all_loops() for action in loop.shards}
         for action in (action for loop in nest.loops for action in loop.actions if action.name in _STAGING):
@@ -74,7 +69,7 @@ class _KernelLowering:
             if fixed and operand not in {*hoisted, *sharded} and all(len(visit.loads(read)) == 1 for read in reads):
                 hoisted[operand] = action
                 for read in reads:
-                    fill, staged = stage(read, action, nest, self.start)
+                    fill, staged = self._stager.stage_in_slivers(read, action, nest, self.start)
                     packed[staged.buffer] = fill
                     self.start = replace(self.start, staged={**self.start.staged, read: staged})
         done = list(map(id, hoisted.values()))

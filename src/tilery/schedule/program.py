@@ -189,8 +189,7 @@ def _by_default(kernel: Kernel, target: Target, weights: Collection[Buffer], dev
     """Its buffers go into the nearest memory that holds them."""
     plan = default_plan(kernel, target, weights)
     attempts = (
-        lower_kernel(kernel, plan.staged_in(mtype), target, weights, is_default=True)
-        for mtype in (None, SHARED_MEMORY, "global")
+        lower_kernel(kernel, plan.staged_in(mtype), target, weights) for mtype in (None, SHARED_MEMORY, "global")
     )
     return next(lowered for lowered in attempts if misfit(lowered, device) is None)
 

@@ -4,9 +4,13 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from dataclasses import replace
 
+from tilery.compute.definition import Compute, Reducer
+from tilery.dtypes import BOOL, UINT8
 from tilery.errors import ScheduleError, choices
 from tilery.graph.kernel import Kernel
 from tilery.graph.opaque import Host
+from tilery.ir.build import cast
+from tilery.ir.expressions import Expr
 from tilery.ir.statements import Block
 from tilery.schedule.lower import LoweredKernel, lower_kernel
 from tilery.schedule.nest import Nest
@@ -67,3 +71,19 @@ class Translator(ABC):
             ["inline_producer"],
         ):
             yield Plan(tuple(directive for directive in plan.directives if directive.name in names))
+
+
+def as_stored(value: Expr) -> Expr:
+    """A bool as the byte that holds it."""
+    return cast(value, UINT8) if value.dtype is BOOL else value
+
+
+def reducing_numbers(compute: Compute) -> Compute:
+    """A reduction of bools as one of bytes."""
+    if compute.reducer is None or compute.value.dtype is not BOOL:
+        return compute
+    reducer = Reducer.MAX if compute.reducer in (Reducer.SUM, Reducer.MAX) else Reducer.MIN
+    of_bytes = Compute.of(
+        compute.axes, as_stored(compute.value), reducer, lambda total: compute.finished(cast(total, BOOL))
+    )
+    return replace(of_bytes, shape=compute.shape)

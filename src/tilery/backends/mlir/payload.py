@@ -12,7 +12,7 @@ from tilery.graph.kernel import Kernel
 from tilery.ir import build, linear, visit
 from tilery.ir.expressions import TRUE, Buffer, Expr, Load, static
 from tilery.passes.pipeline import spelled_out
-from tilery.passes.portable import as_stored, reducing_numbers
+from tilery.schedule.translation import as_stored, reducing_numbers
 
 SCHEDULED, PLAIN = "tilery.scheduled", "tilery.plain"
 """The attributes by which the script finds operations."""

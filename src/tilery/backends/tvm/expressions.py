@@ -1,6 +1,5 @@
 """Spells Tilery's expressions as TVM's."""
 
-import math
 from collections import Counter
 from collections.abc import Mapping
 from typing import Any
@@ -8,26 +7,18 @@ from typing import Any
 import numpy as np
 from tvm import tirx
 
+from tilery.backends.tvm.sealing import plain, sealed
 from tilery.dtypes import BOOL, FLOAT32, INDEX, DType, carrier, integer_like, stored
 from tilery.ir import visit
 from tilery.ir.expressions import TRUE, Buffer, Const, Expr, Load, Number, Op, Sum, Var
 from tilery.ir.semantics import RETRIES
 from tilery.passes.pipeline import spelled_out
 
-_WRAPPING = {"add": tirx.Add, "sub": tirx.Sub, "mul": tirx.Mul, "shl": tirx.shift_left}
-_PLAIN = {
-    **_WRAPPING,
-    **{"div": tirx.Div, "quotient": tirx.Div, "remainder": tirx.Mod, "floordiv": tirx.FloorDiv, "mod": tirx.FloorMod},
-    **{"min": tirx.Min, "max": tirx.Max, "lt": tirx.LT, "le": tirx.LE, "eq": tirx.EQ, "ne": tirx.NE},
-    **{"and": tirx.bitwise_and, "or": tirx.bitwise_or, "xor": tirx.bitwise_xor, "shr": tirx.shift_right},
-    **{"abs": tirx.abs, "sqrt": tirx.sqrt, "floor": tirx.floor, "ceil": tirx.ceil, "select": tirx.Select},
-    "fma": lambda a, b, c: tirx.Add(tirx.Mul(a, b), c),
-}
-_LOGIC = {"and": tirx.And, "or": tirx.Or, "xor": tirx.NE}
+_WRAPPING = ("add", "sub", "mul", "shl")
 
 
-def translated(value: Expr, variables: Mapping[Any, Any], tensors: Mapping[Buffer, Any], *, binds: bool = True) -> Any:
-    """With `binds`, a shared result gets a Let: TVM's passes would walk it once for each use."""
+def translated(value: Expr, variables: Mapping[Any, Any], tensors: Mapping[Buffer, Any]) -> Any:
+    """A shared result gets a Let: TVM's passes would walk it once for each use."""
     nodes = visit.subexpressions(root := spelled_out(value))
     uses = Counter(operand for node in nodes for operand in node.operands)
     # TVM infers what is read from the indices and masks, so it must see through them.
@@ -40,7 +31,12 @@ def translated(value: Expr, variables: Mapping[Any, Any], tensors: Mapping[Buffe
             if isinstance(node, Var)
             else _node(node, [results[each] for each in node.operands], tensors)
         )
-        if binds and uses[node] > 1 and node.operands and node.dtype not in (INDEX, BOOL) and node not in addressing:
+        if (
+            uses[node] > 1
+            and not isinstance(node, Const)
+            and node.dtype not in (INDEX, BOOL)
+            and node not in addressing
+        ):
             bindings.append((variable := tirx.Var(f"t{len(bindings)}", carrier(node.dtype).name), result))
             result = variable
         results[node] = result
@@ -51,13 +47,8 @@ def translated(value: Expr, variables: Mapping[Any, Any], tensors: Mapping[Buffe
 
 
 def constant(value: Number, dtype: DType) -> Any:
-    if dtype.is_narrow_float or (dtype.is_float and (value == 0 or not math.isfinite(value))):
-        # As bits, or TVM would take x * 0 for 0 and x + 0 for x.
-        bits = integer_like(dtype, signed=False)
-        word = tirx.const(np.asarray(value, dtype.numpy).view(bits.numpy).item(), bits.name)
-        if word.value == 0 and not dtype.is_narrow_float:  # which TVM would take for a null pointer
-            return tirx.abs(constant(-0.0, dtype))
-        return word if dtype.is_narrow_float else tirx.reinterpret(dtype.name, word)
+    if dtype.is_narrow_float:
+        value = np.asarray(value, dtype.numpy).view(carrier(dtype).numpy).item()
     return tirx.const(value, carrier(dtype).name)
 
 
@@ -77,30 +68,20 @@ def _node(node: Expr, operands: list[Any], tensors: Mapping[Buffer, Any]) -> Any
 
 
 def _operation(node: Op, operands: list[Any]) -> Any:
-    name, dtype, result = node.name, node.operands[0].dtype, carrier(node.dtype).name
-    if name in ("cast", "bitcast"):
-        return (tirx.Cast if name == "cast" else tirx.reinterpret)(result, operands[0])
-    if name == "select" and any(load.mask is not TRUE for load in visit.loads(*node.operands[1:])):
-        return tirx.if_then_else(*operands)  # TVM drops a mask that the condition implies, so only one arm may run
+    """What concerns only indices stays plain: TVM finds regions and drops predicates by it."""
+    name, dtype, result = node.name, node.operands[-1].dtype, carrier(node.dtype).name
     if name in RETRIES:
         exact = tirx.call_pure_extern(result, RETRIES[name] + "f" * (dtype is FLOAT32), *operands[1:])
-        return tirx.if_then_else(_is_nan(operands[0], dtype), exact, operands[0])
-    if name == "neg" and dtype.is_float:
-        return tirx.Mul(operands[0], constant(-1.0, dtype))
+        return tirx.if_then_else(sealed("ne", "bool", operands[0], operands[0]), exact, operands[0])
+    if name == "fma":
+        return sealed("add", result, sealed("mul", result, *operands[:2]), operands[2])
     if name == "neg":
-        name, operands = "sub", [constant(0, dtype), *operands]
-    if name in _WRAPPING and dtype.kind == "signed" and dtype is not INDEX:  # TVM assumes that these never wrap
+        name, operands = "sub", [constant(-0.0 if dtype.is_float else 0, dtype), *operands]
+    if dtype is INDEX or node.dtype is INDEX or (dtype is BOOL and name in ("and", "or")):
+        return plain(name, result, *operands)
+    if name == "xor" and node.operands[1] is TRUE:
+        return tirx.Not(operands[0])
+    if name in _WRAPPING and dtype.kind == "signed":  # TVM promises LLVM that these never wrap
         unsigned = integer_like(dtype, signed=False).name
-        return tirx.Cast(result, _WRAPPING[name](*(tirx.Cast(unsigned, each) for each in operands)))
-    if name == "ne" and dtype.is_float:  # TVM's own is false for NaN, and it takes x == x for true
-        is_same = node.operands[0] is node.operands[1]
-        return _is_nan(operands[0], dtype) if is_same else tirx.bitwise_not(tirx.EQ(*operands))
-    if name == "eq" and node.operands[0] is node.operands[1]:
-        return tirx.Not(_is_nan(operands[0], dtype))
-    return (_LOGIC if dtype is BOOL and name != "select" else _PLAIN)[name](*operands)
-
-
-def _is_nan(value: Any, dtype: DType) -> Any:
-    """By its bits, since TVM's isnan does not vectorise."""
-    bits = integer_like(dtype, signed=False).name
-    return tirx.LT(tirx.reinterpret(bits, constant(math.inf, dtype)), tirx.reinterpret(bits, tirx.abs(value)))
+        return sealed("cast", result, sealed(name, unsigned, *(sealed("cast", unsigned, each) for each in operands)))
+    return sealed(name, result, *operands)

@@ -10,6 +10,7 @@ from typing import Any
 from tvm import s_tir
 
 from tilery.backends.tvm import stages
+from tilery.backends.tvm.partitions import mended
 from tilery.compute.definition import Axis
 from tilery.errors import ScheduleError
 from tilery.graph.kernel import Kernel
@@ -123,8 +124,10 @@ class _Replay:
             if point.is_initialised:
                 raise ScheduleError("buffer_at: TVM cannot buffer a segment of a reduction that began outside it")
             block, at, point = s.cache_write(point.block, 0, "global"), point, replace(point, is_buffered=True)
-        elif compute.reducer is None or point.complete is None:
+        elif compute.reducer is None:
             return point
+        elif point.complete is None:
+            raise ScheduleError("fuse_consumer_at: TVM fuses only under a loop that is outside the whole reduction")
         else:
             _check_whole(action, point)
             if point.complete.is_buffered:
@@ -178,8 +181,7 @@ class _Replay:
         point = self._initialised(point)
         parts = s.loop_partition(cut, [*(segment.stop - segment.start for segment in nest.segments[:-1]), None])
         names = [s.get(block).name_hint for part in parts for block in s.get_child_blocks(part)]
-        # The parts share their variables, and the primitives take only loops that start at 0.
-        self._schedule = _schedule_of(s_tir.transform.CanonicalizeLoop()(s_tir.transform.ConvertSSA()(s.mod)))
+        self._schedule = _schedule_of(mended(s.mod, names))
         for segment, name in zip(nest.segments, names, strict=True):
             block, loops = self._found(name, [axis, *others])
             extents = {**point.extents, axis: segment.stop - segment.start}

@@ -11,7 +11,7 @@ from tilery.compute.definition import Axis, Compute, axes_over, extents, inlinin
 from tilery.dtypes import INDEX, stored
 from tilery.graph.kernel import Kernel
 from tilery.ir.expressions import Buffer, Expr, Size, Var, static
-from tilery.passes.portable import as_stored, reducing_numbers
+from tilery.schedule.translation import as_stored, reducing_numbers
 
 MAIN, EPILOGUE = "main", "epilogue"
 
@@ -96,6 +96,6 @@ def _reducer(compute: Compute) -> Any:
     partial, term = Var("partial", dtype), Var("term", dtype)
     step, start = compute.reducer.combine(partial, term), compute.reducer.identity(dtype)
     return tirx.comm_reducer(
-        lambda left, right: translated(step, {partial: left, term: right}, {}, binds=False),
+        lambda left, right: translated(step, {partial: left, term: right}, {}),
         lambda _: translated(start, {}, {}),
     )

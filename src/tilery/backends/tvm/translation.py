@@ -13,6 +13,7 @@ import tvm
 from tvm import tirx
 
 from tilery.backends.tvm.replay import replay
+from tilery.backends.tvm.sealing import unsealed
 from tilery.codegen.llvm import machine
 from tilery.errors import AllocationError, CompileError, ScheduleError, TileryError
 from tilery.events import ERRORS
@@ -86,9 +87,9 @@ def _on_pointers(function: Any) -> Any:
     return plain.with_attr({"global_symbol": "tvm_kernel", "calling_conv": 1})  # marks the convention as settled
 
 
-def _on_this_device(function: Any, *_: Any) -> Any:
-    """Allocations need what TVM's own convention would have read from the DLTensors."""
-    body = function.body
+def _finished(function: Any, *_: Any) -> Any:
+    body = unsealed(function.body)
+    # Allocations need what TVM's own convention would have read from the DLTensors.
     for name, value in (("device_type", tvm.cpu().dlpack_device_type()), ("device_id", 0)):
         body = tirx.AttrStmt("default", name, tirx.const(int(value), "int32"), body)
     return function.with_body(body)
@@ -96,7 +97,7 @@ def _on_this_device(function: Any, *_: Any) -> Any:
 
 def _pipeline() -> tuple[Any, ...]:
     lowering, *finishing = tirx.get_tir_pipeline("s_tir")
-    return tvm.transform.Sequential([lowering, tirx.transform.prim_func_pass(_on_this_device, opt_level=0)]), *finishing
+    return tvm.transform.Sequential([lowering, tirx.transform.prim_func_pass(_finished, opt_level=0)]), *finishing
 
 
 tirx.register_tir_pipeline("tilery", _pipeline)

@@ -136,7 +136,9 @@ class Helpers:
     def load(self, dtype: DType, lanes: int, *, is_dense: bool) -> str:
         """Under a mask, from consecutive elements or from an offset for each lane."""
         kind = self.type(dtype, lanes)
-        body = self._by_lane(dtype, lanes, "from[i]" if is_dense else "from[offsets[i]]", "mask[i]")
+        # Without volatile, GCC before 12.4 may read the whole vector and blend it, also past the end of a page.
+        lane = f"((const volatile {dtype.c_name} *)from)[i]" if is_dense else "from[offsets[i]]"
+        body = self._by_lane(dtype, lanes, lane, "mask[i]")
         if is_dense and (vector := self._x86(dtype, lanes)):
             mask, source = self._x86_mask(vector, dtype, lanes), "(const void *)from"
             call = (

@@ -21,6 +21,10 @@ _KEYWORDS = """
     switch template this thread_local throw true try typedef typename typeof union unsigned using virtual void
     volatile while and and_eq bitand bitor compl not not_eq or or_eq xor xor_eq
 """.split()  # noqa: SIM905
+_RESERVED = re.compile(
+    r"main|(_|tilery_|TILERY_|omp_|GOMP_).*|.*_t|(.*_)?(float|u?int)\d+x\d+|NAN|INFINITY|NULL|EOF|FILE"
+)
+"""By C, by OpenMP, and for the types and helpers of generated code."""
 
 
 @dataclass(frozen=True)
@@ -53,7 +57,7 @@ def usable_symbol(text: str, fallback: str) -> str:
 def check_name_is_free(name: str) -> None:
     """A library that defined one of the C library's symbols would replace it for the whole process."""
     libraries = [ctypes.CDLL(ctypes.util.find_library(library)) for library in ("c", "m")]
-    if name == "main" or name.startswith(("tilery_", "__")) or any(hasattr(each, name) for each in libraries):
+    if _RESERVED.fullmatch(name) or any(hasattr(each, name) for each in libraries):
         raise CompileError(f"export: the name {name!r} is taken by C or by Tilery; give the graph another")
 
 

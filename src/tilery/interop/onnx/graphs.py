@@ -41,7 +41,8 @@ class Model:
 
     def __init__(self, source: Any, uses_winograd: bool = True) -> None:
         is_file = isinstance(source, str | os.PathLike)
-        self._label, self._proto = (os.fspath(source), None) if is_file else ("the model", source)
+        self._label: str = os.fspath(source) if is_file else "the model"
+        self._proto = None if is_file else source
         self._folder, self._uses_winograd = Folder(Path(source).absolute() if is_file else None), uses_winograd
         with self._reporting():
             self._key = [self._folder.fingerprint(OWN_FILE)] if is_file else None
