@@ -6,7 +6,8 @@ import sys
 
 import numpy as np
 import pytest
-from support.harness import backend_class, graph_of, integers, matmul_backend, python, skip_outside_ci
+from support.harness import backend_class, graph_of, integers, matmul_backend, program, python, skip_outside_ci
+from support.models import model_of, saved
 
 import tilery.op as O
 from tilery.arrays import load, save
@@ -178,3 +179,17 @@ def test_export_as_c(tilery, tmp_path):
     assert tilery("export linear:4x8x8 --format c -o out/") == (0, "wrote out/linear.c and out/linear.h\n")
     assert sorted(path.name for path in (tmp_path / "out").iterdir()) == ["linear.c", "linear.h"]
     assert "the formats are" in tilery("export linear:4x8x8 --format rust")[1]
+
+
+def test_the_commands_take_a_model(tilery):
+    text = "(float[batch,3] x) => (float[batch,4] y) { product = MatMul(x, w)  y = Softmax(product) }"
+    saved(model_of(text, w=B), "net.onnx")
+    assert tilery("run net.onnx a.npy -o y.npy")[0] == 0
+    np.testing.assert_allclose(np.load("y.npy"), np.exp(A @ B) / np.exp(A @ B).sum(1, keepdims=True), 1e-5)
+    assert "assuming batch=1" in tilery("explain net.onnx")[1]
+    layers = json.loads(tilery("bench net.onnx --shape x=5x3 --profile --rounds 1 --json")[1])["layers"]
+    assert [(each["name"], each["shape"]) for each in layers] == [("product", [5, 4]), ("y", [5, 4])]
+    assert tilery("export net.onnx") == (1, "error: export needs every size; give --shape batch=N\n")
+    assert tilery("run net.onnx --shape x=5by3")[0] == 1
+    program("cc")
+    assert tilery("export net.onnx --shape batch=5") == (0, "wrote net.so, net.safetensors and net.h\n")

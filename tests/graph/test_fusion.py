@@ -130,3 +130,11 @@ def test_a_random_graph_equals_numpy(seed):
 
     x, y, w = (integers((18, 18), "int64", number) for number in range(3))
     check(lambda x, y: network(0, x, O.constant(w), y), [x, y], network(1, x, w, y))
+
+
+def test_a_tile_kernel_that_nothing_reads_is_dropped():
+    def unread(x):
+        rows = O.softmax(x)
+        return O.compute((0, 3), lambda i, j: rows[i, j])
+
+    check(unread, [integers((2, 3))], np.empty((0, 3), "float32"))

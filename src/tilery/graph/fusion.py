@@ -84,7 +84,7 @@ class _Fusion:
             readers = list(self._readers.get(alone.output, ()))
             request = self._requests.get(node)
             if not readers and node not in self._outputs:
-                if request and not request.yields:
+                if request and not request.yields and not isinstance(node.operator, OpaqueOperator):
                     raise ScheduleError(
                         f"{node.name!r} has directives, but its consumer fuses it as a producer and "
                         "then gives it no loops of its own; drop either those directives or that fusion"

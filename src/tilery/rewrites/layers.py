@@ -7,7 +7,7 @@ import tilery.op as O
 from tilery.dtypes import as_dtype
 from tilery.graph.builder import Value
 from tilery.rewrites.engine import Facts, either_way, operands, sizes, varies_only_along_last
-from tilery.rewrites.layout import transposed
+from tilery.rewrites.layout import swapped
 
 _FEWEST_QUERIES = 4
 """The attention kernel gives each query a lane; for fewer, two matrix products are faster."""
@@ -110,9 +110,7 @@ def _attention(node: Value, facts: Facts) -> Any:
                 scores, scale = _scaling(scaled)
                 factors = facts.sole(scores, "matmul") if scaled not in facts.shared else []
                 if factors and _suits_the_kernel(scores, [*factors, v], mask, logits):
-                    rank = len(sizes(scores))
-                    k = transposed(factors[1], (*range(rank - 2), rank - 1, rank - 2))
-                    return O.attention(factors[0], k, v, mask, scale=scale)
+                    return O.attention(factors[0], swapped(factors[1]), v, mask, scale=scale)
     return None
 
 

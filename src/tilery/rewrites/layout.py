@@ -45,6 +45,11 @@ def transposed(value: Any, order: tuple[int, ...]) -> Any:
     return value if order == tuple(range(len(order))) else O.transpose(value, order)
 
 
+def swapped(matrices: Any) -> Any:
+    rank = len(sizes(matrices))
+    return transposed(matrices, (*range(rank - 2), rank - 1, rank - 2))
+
+
 def _is_channels_first(value: Any) -> bool:
     return bool(operands(value, "transpose")) and order_of(value) == TO_CHANNELS_FIRST
 

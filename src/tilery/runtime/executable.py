@@ -52,7 +52,8 @@ class Executable:
     ) -> None:
         self._name, self._code, self.inputs, self.outputs = name, code, inputs, outputs
         self._dispatch = code.support.dispatch
-        self._kept: list[Any] = [*bound]
+        self.weights = bound
+        self._kept: list[Any] = []
         self._signature = self._describe(code.library["tilery_main"], [weight.array for weight in bound], may_overlap)
         self.attempt = code.support.attempt_for(self._signature)
         """Runs on a tuple of arguments that can be used as they are; else gives a negative number."""

@@ -23,11 +23,14 @@ from tilery.errors import HostRuntimeError, TensorFileError, brief
 from tilery.events import LOG_HEADER
 from tilery.runtime.devices import Device, from_name
 from tilery.runtime.executable import Code, Executable
+from tilery.runtime.native import release_compiler_pages
 from tilery.runtime.parameters import Parameter
 from tilery.runtime.weights import bound_weights
 from tilery.target import Target
 
 FORMAT_VERSION = 1
+_MANY_WEIGHTS = 1 << 25
+"""Bytes from which packing them is when a process needs the most memory."""
 _VERSION, _DESCRIPTION, _CHECKSUM = (f"tilery.image{suffix}" for suffix in ("_version", "", "_sha256"))
 
 
@@ -53,6 +56,8 @@ class Image:
     def load(self) -> Executable:
         """Puts the code into this process, and packs the constants."""
         code = Code(self.artifact, ["tilery_main", *["tilery_prepare"] * bool(self.artifact.derived)])
+        if sum(array.nbytes for array in self.constants) > _MANY_WEIGHTS:
+            release_compiler_pages()
         bound = bound_weights(self.artifact, self.constants, code.prepare)
         inputs = [self.log, *self.inputs] if self.is_traced else self.inputs
         return Executable(self.name, code, inputs, self.outputs, bound, self.may_overlap)

@@ -1,11 +1,14 @@
 """Puts machine code into this process, and controls the one thread pool that all of it shares."""
 
 import ctypes
+import mmap
 import os
+import re
 import sys
 import threading
 import weakref
 from collections.abc import Callable, Iterable, Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +22,9 @@ from tilery.runtime.printing import PRINTER
 from tilery.target import host
 
 _FORKED_WITHOUT_EXEC = 0x40  # Linux's PF_FORKNOEXEC
+_UNWRITTEN_LLVM = re.compile(
+    r"^(\w+)-(\w+) r-.*/libllvmlite\.so\n(?:(?!Anonymous:).*\n)*Anonymous: +0 kB", re.MULTILINE
+)
 _METH_O, _NAME = 8, ctypes.create_string_buffer(b"attempt")
 _new_builtin = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.py_object, ctypes.c_void_p)(
     ("PyCFunction_NewEx", ctypes.pythonapi)
@@ -126,6 +132,14 @@ def set_num_threads(count: int) -> None:
 def get_num_threads() -> int:
     """The count last set; else TILERY_NUM_THREADS; else the cores that this process may use."""
     return config.thread_count()
+
+
+def release_compiler_pages() -> None:
+    """Takes LLVM's code and tables, some 70 MiB, out of the resident memory. They come back when they are used."""
+    with suppress(OSError):
+        regions = _UNWRITTEN_LLVM.findall(Path("/proc/self/smaps").read_text(errors="replace"))
+        for start, end in ((int(first, 16), int(last, 16)) for first, last in regions):
+            ctypes.CDLL(None).madvise(ctypes.c_void_p(start), ctypes.c_size_t(end - start), mmap.MADV_DONTNEED)
 
 
 def _loaded_openmp() -> int | None:

@@ -93,11 +93,6 @@ def filled(sizes: Sequence[int], number: Any, like: DType) -> Any:
     return O.compute(sizes, lambda *_: O.constant(np.asarray(number, like.numpy))[()])
 
 
-def log1p(x: Any) -> Any:
-    """The quotient undoes the rounding of the sum."""
-    return O.where(1 + x == 1, x, O.log(1 + x) * (x / (1 + x - 1)))
-
-
 def replaced(indices: Sequence[Any], axis: int, *others: Any) -> tuple[Any, ...]:
     return (*indices[:axis], *others, *indices[axis + 1 :])
 

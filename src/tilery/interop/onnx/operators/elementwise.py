@@ -10,7 +10,8 @@ from tilery.dtypes import BOOL, FLOAT64
 from tilery.graph.builder import elementwise
 from tilery.graph.scalars import as_number
 from tilery.interop.onnx.files import dtype_of
-from tilery.interop.onnx.table import OPERATORS, cast, dtype, filled, known, log1p, operator, require, shape, widened
+from tilery.interop.onnx.table import OPERATORS, cast, dtype, filled, known, operator, require, shape, widened
+from tilery.rewrites.logarithms import log1p
 
 _SAME = {
     **{name: name.lower() for name in ("Add", "Sub", "Mul", "Neg", "Abs", "Exp", "Log", "Sqrt", "Floor", "Ceil")},

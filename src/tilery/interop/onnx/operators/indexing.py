@@ -1,5 +1,9 @@
-"""Operators that look up what indices name. An index out of range is an error, also when the model runs."""
+"""Operators that read or write what indices name. An index out of range is an error, also when the model runs."""
 
+import math
+from collections.abc import Callable
+from functools import reduce
+from operator import and_
 from typing import Any
 
 import numpy as np
@@ -57,6 +61,45 @@ def _gather_nd(x: Any, indices: Any, *, batch_dims: int = 0, name: str) -> Any:
     columns, rank = _coordinates(indices, shape(x)[batch_dims:], name), len(shape(indices)) - 1
     sizes = [*shape(indices)[:-1], *shape(x)[batch_dims + len(columns) :]]
     return O.compute(sizes, lambda *i: x[*i[:batch_dims], *(column[i[:rank]] for column in columns), *i[rank:]])
+
+
+def _overwritten(x: Any, writers: Any, update: Callable[..., Any]) -> Any:
+    """`writers` has the number of the last update to each element or slice of x, or -1."""
+    rank = len(shape(writers))
+    return O.compute(shape(x), lambda *i: O.where(writers[i[:rank]] < 0, x[i], update(writers[i[:rank]], i)))
+
+
+@operator("ScatterND")
+def _scatter_nd(x: Any, indices: Any, updates: Any, *, name: str) -> Any:
+    columns = _coordinates(indices, shape(x), name)
+    depth, count = len(columns), math.prod(shape(indices)[:-1])
+    if count == 0:
+        return x
+    if indices.array is not None:
+        table = np.full(shape(x)[:depth], -1)
+        table[tuple(column.array.ravel() for column in columns)] = np.arange(count)
+        writers = O.constant(table)
+    else:
+        flat, u = [reshaped(column, [count]) for column in columns], O.reduce_axis(count, "update")
+
+        def last_writer(*i: Any) -> Any:
+            return O.max(O.where(reduce(and_, [each[u] == at for each, at in zip(flat, i, strict=True)]), u, -1), u)
+
+        writers = O.compute(shape(x)[:depth], last_writer)
+    slices = reshaped(updates, [count, *shape(x)[depth:]])
+    return _overwritten(x, writers, lambda writer, i: slices[writer, *i[depth:]])
+
+
+@operator("ScatterElements")
+def _scatter_elements(x: Any, indices: Any, updates: Any, *, axis: int, name: str) -> Any:
+    places = _checked(indices, shape(x)[axis := position(axis, len(shape(x)))], name)
+    if 0 in shape(indices):
+        return x
+    short = {each: (0, size - shape(indices)[each]) for each, size in enumerate(shape(x)) if each != axis}
+    places, updates = O.pad(places, short, -1), O.pad(updates, short)
+    u = O.reduce_axis(shape(indices)[axis], "update")
+    writers = O.compute(shape(x), lambda *i: O.max(O.where(places[replaced(i, axis, u)] == i[axis], u, -1), u))
+    return _overwritten(x, writers, lambda writer, i: updates[replaced(i, axis, writer)])
 
 
 @operator("OneHot")

@@ -19,6 +19,7 @@ from tilery.interop.onnx.table import (
     shape,
     widened,
 )
+from tilery.rewrites.layout import swapped
 
 OPERATORS["MatMul"] = lambda a, b: cast(O.matmul(a, b), dtype(a))
 OPERATORS["Einsum"] = lambda *xs, equation: cast(O.einsum(equation, *xs), dtype(xs[0]))
@@ -26,7 +27,7 @@ OPERATORS["Einsum"] = lambda *xs, equation: cast(O.einsum(equation, *xs), dtype(
 
 @operator("Gemm")
 def _gemm(a: Any, b: Any, c: Any = None, *, alpha: float, beta: float, transA: int, transB: int) -> Any:
-    result = O.matmul(O.transpose(a) if transA else a, O.transpose(b) if transB else b)
+    result = O.matmul(swapped(a) if transA else a, swapped(b) if transB else b)
     result = result if alpha == 1 else result * alpha
     return cast(result if c is None or beta == 0 else result + (c if beta == 1 else c * beta), dtype(a))
 

@@ -17,7 +17,6 @@ from tilery.interop.onnx.table import (
     dtype,
     filled,
     integers,
-    log1p,
     operator,
     position,
     replaced,
@@ -25,6 +24,7 @@ from tilery.interop.onnx.table import (
     shape,
     widened,
 )
+from tilery.rewrites.logarithms import log_softmax
 
 
 def _extreme(kind: str, x: Any, axes: list[int]) -> Any:
@@ -61,7 +61,7 @@ _REDUCTIONS: dict[str, Callable[[Any, list[int]], Any]] = {
 def _reduce(kind: str, /, x: Any, axes: Any = None, *, keepdims: int, noop_with_empty_axes: int = 0) -> Any:
     rank = len(shape(x))
     chosen = sorted({position(axis, rank) for axis in integers(axes)} or (() if noop_with_empty_axes else range(rank)))
-    result = cast(_REDUCTIONS[kind](widened(x), chosen), dtype(x))
+    result = cast(_REDUCTIONS[kind](x if kind in ("Sum", "Mean", "Max", "Min") else widened(x), chosen), dtype(x))
     return result if keepdims else reshaped(result, [size for axis, size in enumerate(shape(x)) if axis not in chosen])
 
 
@@ -105,12 +105,12 @@ def _over_rows(function: Callable[[Any, int], Any], /, x: Any, *, axis: int, ops
     return reshaped(_over_rows(function, rows, axis=axis, opset=opset), sizes)
 
 
-def _log_softmax(x: Any, axis: int) -> Any:
-    shifted = (wide := widened(x)) - O.max(wide, axis, True)
-    # Without the 1 of the largest term, so that a result near 0 keeps its digits.
-    others = O.sum(O.where(shifted == 0, 0, O.exp(shifted)), axis, True)
-    ties = O.sum(O.cast(shifted == 0, wide.dtype), axis, True) - 1
-    return cast(shifted - log1p(others + ties), dtype(x))
+def _softmax(x: Any, axis: int) -> Any:
+    """The standard rounds float16 after each step. That is followed where the sum cannot overflow."""
+    if x.dtype != "float16" or shape(x)[axis] > np.finfo(np.float16).max.item():
+        return O.softmax(x, axis)
+    powers = O.exp(x - O.max(x, axis, True))
+    return powers / O.sum(powers, axis, True)
 
 
 def _hardmax(x: Any, axis: int) -> Any:
@@ -118,5 +118,5 @@ def _hardmax(x: Any, axis: int) -> Any:
     return cast(places == _place_of("max", x, axis=axis, keepdims=1), dtype(x))
 
 
-OPERATORS["Softmax"] = partial(_over_rows, O.softmax)
-OPERATORS["LogSoftmax"], OPERATORS["Hardmax"] = partial(_over_rows, _log_softmax), partial(_over_rows, _hardmax)
+OPERATORS["Softmax"] = partial(_over_rows, _softmax)
+OPERATORS["LogSoftmax"], OPERATORS["Hardmax"] = partial(_over_rows, log_softmax), partial(_over_rows, _hardmax)
