@@ -2,15 +2,14 @@
 
 from collections.abc import Mapping
 from importlib import import_module
-from types import ModuleType
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from tilery import arrays, op, runtime, tile
 from tilery.backends.backend import Backend
 from tilery.backends.compiler import Compiler
 from tilery.backends.evaluation import Evaluator, Executor
 from tilery.backends.module import Module
-from tilery.backends.registry import compile
+from tilery.compiling import compile
 from tilery.config import VERSION as __version__
 from tilery.errors import (
     AllocationError,
@@ -21,6 +20,7 @@ from tilery.errors import (
     ScheduleError,
     TensorFileError,
     TileryError,
+    TuningError,
     UnsupportedModelError,
 )
 from tilery.graph.files import load_graph
@@ -32,13 +32,17 @@ from tilery.runtime.native import get_num_threads, set_num_threads
 from tilery.schedule.plan import DEFAULT_ROOT
 from tilery.schedule.scheduler import Schedule, Scheduler
 
+if TYPE_CHECKING:
+    from tilery import compat, gnn, scatter, tuning
+    from tilery.tuning import tune
+
 __all__ = [
-    "__version__", "op", "arrays", "runtime", "tile", "gnn", "scatter", "compat",
-    "compile", "load_graph", "from_onnx", "set_num_threads", "get_num_threads", "DEFAULT_ROOT",
+    "__version__", "op", "arrays", "runtime", "tile", "gnn", "scatter", "compat", "tuning",
+    "compile", "tune", "load_graph", "from_onnx", "set_num_threads", "get_num_threads", "DEFAULT_ROOT",
     "TensorType", "ConstantTensorType", "Tensor", "Operator", "Operation", "Node", "Graph",
     "Backend", "Scheduler", "Schedule", "Compiler", "Module", "Evaluator", "Executor",
     "TileryError", "GraphError", "ScheduleError", "CompileError", "ArgumentError", "AllocationError",
-    "TensorFileError", "HostRuntimeError", "UnsupportedModelError",
+    "TensorFileError", "HostRuntimeError", "UnsupportedModelError", "TuningError",
 ]  # fmt: skip
 
 
@@ -52,8 +56,10 @@ def from_onnx(path: Any, shapes: Mapping[str, Any] | None = None, *, winograd: b
     return graph
 
 
-def __getattr__(name: str) -> ModuleType:
+def __getattr__(name: str) -> Any:
     """Most programs need none of these, so they are imported on first use."""
-    if name in ("gnn", "scatter", "compat"):
+    if name in ("gnn", "scatter", "compat", "tuning"):
         return import_module(f"tilery.{name}")
+    if name == "tune":
+        return import_module("tilery.tuning").tune
     raise AttributeError(f"module 'tilery' has no attribute {name!r}")

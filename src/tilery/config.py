@@ -23,6 +23,10 @@ def cache_folder() -> Path:
     return Path(os.environ.get("TILERY_CACHE_DIR") or platformdirs.user_cache_dir("tilery"))
 
 
+def tuning_database() -> Path:
+    return Path(os.environ.get("TILERY_TUNING_DB") or cache_folder() / "tuning.sqlite")
+
+
 def dump_folder() -> Path | None:
     folder = os.environ.get("TILERY_DUMP")
     return Path(folder) if folder else None

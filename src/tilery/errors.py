@@ -39,6 +39,10 @@ class HostRuntimeError(TileryError, RuntimeError):
     """A kernel for the NPU cannot be loaded, was refused its arguments, or failed."""
 
 
+class TuningError(TileryError, RuntimeError):
+    """A tuner cannot use its database, its machines or an extra that it needs."""
+
+
 class KernelError(TileryError, RuntimeError):
     """A tile kernel breaks a rule of the language, or does not fit the device."""
 

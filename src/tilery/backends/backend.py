@@ -38,7 +38,7 @@ class Backend:
         return Scheduler(self, nodes, default_node)
 
     def default_schedule(self, cpu: str = "native") -> Schedule:
-        """The schedule that `tilery.compile` would use, to print or to start from."""
+        """The schedule of a graph that was never tuned, to print or to start from."""
         plans = default_plans(self._graph, target_for(cpu), self.translator)
         return Scheduler(self, list(plans)).starting_from(plans).schedule()
 

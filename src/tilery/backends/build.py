@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from contextlib import nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 
@@ -22,7 +22,7 @@ from tilery.runtime.devices import Device
 from tilery.runtime.image import Image
 from tilery.runtime.parameters import Parameter
 from tilery.schedule.capacity import check_capacity
-from tilery.schedule.plan import Plan
+from tilery.schedule.plan import Plan, Tuned
 from tilery.schedule.program import LoweredGraph, lower_graph
 from tilery.schedule.translation import Translator
 from tilery.storage import write_whole
@@ -44,13 +44,16 @@ class Build:
     device: Device | None = None
     is_traced: bool = False
     is_profiled: bool = False
+    tuned: Mapping[str, Tuned] = field(default_factory=dict)
+    uses_cache: bool = True
 
     @cached_property
     def image(self) -> Image:
         if (folder := config.dump_folder()) is not None:
             self._dump(folder)
-        graph, artifact = self.graph, cache.cached(self._description(), self.target, self._compile)
-        inputs, outputs = (list(map(_parameter, nodes)) for nodes in (graph.inputs_nodes, graph.results))
+        graph = self.graph
+        artifact = cache.cached(self._description(), self.target, self._compile) if self.uses_cache else self._compile()
+        inputs, outputs = (list(map(parameter_of, nodes)) for nodes in (graph.inputs_nodes, graph.results))
         if self.is_profiled:
             outputs.append(Parameter("laps", INT64, (self.lowered.outputs[-1].size,)))
         constants = [node.array for node in graph.all_nodes if node.array is not None]
@@ -69,25 +72,16 @@ class Build:
     def _description(self) -> str:
         """All that the code depends on. Names and the constants' values are not among it."""
         graph, target = self.graph, self.target
-        places = {node: place for place, node in enumerate(graph.all_nodes)}
-        nodes = [
-            (
-                node.operator.name,
-                node.operator.attrs,
-                node.type.shape,
-                node.type.dtype,
-                self.plans.get(node.uid),
-            )
-            for node in graph.all_nodes
-        ]
-        groups = [graph.inputs_nodes, graph.results, *(node.sources for node in graph.all_nodes)]
-        edges = [[places[node] for node in group] for group in groups]
+        plans = (
+            [self.plans.get(uid) for uid in graph.nodes],
+            sorted((key, each.plan) for key, each in self.tuned.items() if each.plan),
+        )
         machine = (target.l1_bytes, target.l2_bytes, target.threads, self.device, self.is_traced, self.is_profiled)
         operators = [node.operator for node in graph.nodes.values() if isinstance(node.operator, OpaqueOperator)]
         # A user's kernel may have been edited, so its code must be looked at.
         code = all(each.is_built_in for each in operators) or (program_text(self.flat()), self.lowered.failures)
         compilers = [(each.name, each.version) for each in (self.generator, self.translator) if each is not None]
-        return repr((compilers, nodes, edges, machine, code))
+        return repr((compilers, structure(graph), plans, machine, code))
 
     @cached_property
     def lowered(self) -> LoweredGraph:
@@ -99,6 +93,7 @@ class Build:
             is_traced=self.is_traced,
             is_profiled=self.is_profiled,
             translator=self.translator,
+            tuned=self.tuned,
         )
         for kernel in lowered.kernels:
             check_capacity(kernel, self.device)
@@ -145,6 +140,14 @@ class Build:
             write_whole(folder / f"{self.lowered.graph.name}.{number:02}.{name}", f"{text}\n".encode())
 
 
-def _parameter(node: Node) -> Parameter:
+def structure(graph: Graph) -> str:
+    """The operators, their types and how they are connected."""
+    places = {node: place for place, node in enumerate(graph.all_nodes)}
+    nodes = [(node.operator.name, node.operator.attrs, node.type.shape, node.type.dtype) for node in graph.all_nodes]
+    groups = [graph.inputs_nodes, graph.results, *(node.sources for node in graph.all_nodes)]
+    return repr((nodes, [[places[node] for node in group] for group in groups]))
+
+
+def parameter_of(node: Node) -> Parameter:
     buffer = buffer_for(node.name, node.type)
     return Parameter(buffer.name, buffer.dtype, tuple(map(static, buffer.shape)))

@@ -2,23 +2,27 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
 from tilery.backends.build import Build
 from tilery.backends.module import Module, NpuModule, OutputFile, SpecialisingModule, StaticModule
 from tilery.codegen.export.interface import check_symbol
+from tilery.codegen.llvm.generator import LLVM
 from tilery.errors import ArgumentError, ScheduleError, brief
 from tilery.graph.graph import Graph
 from tilery.ir.printer import program_text
 from tilery.runtime.devices import Device
-from tilery.schedule.plan import Plan
+from tilery.schedule.plan import Plan, Tuned
 from tilery.schedule.scheduler import Schedule
 from tilery.target import Target
 
 if TYPE_CHECKING:
     from tilery.backends.backend import Backend
+
+TunedPlans = Callable[[Graph, Target], Mapping[str, Tuned]]
+"""What a tuner has found for the kernels of a graph of known sizes."""
 
 
 @dataclass(frozen=True)
@@ -30,6 +34,7 @@ class Options:
     print_transformed_ir: bool
     print_assembly: bool
     device: Device | None
+    tuned: TunedPlans | None = None
 
 
 class Compiler:
@@ -64,14 +69,20 @@ class Compiler:
             module.export()
         return module
 
+    def consulting(self, tuned: TunedPlans) -> Compiler:
+        """A compiler that prefers tuned plans to default ones, if it is of the kind that they were timed with."""
+        backend = self._backend
+        applies = backend.generator is LLVM and backend.translator is None and self._options.device is None
+        return Compiler(backend, self._target, replace(self._options, tuned=tuned)) if applies else self
+
     def _static(self, graph: Graph, plans: Mapping[str, Plan], file: OutputFile) -> StaticModule:
-        build = Build(
-            graph, plans, self._backend.generator, self._backend.translator, self._target, self._options.device
-        )
-        if self._options.print_source_ir:
+        backend, target, options = self._backend, self._target, self._options
+        tuned = options.tuned(graph, target) if options.tuned else {}
+        build = Build(graph, plans, backend.generator, backend.translator, target, options.device, tuned=tuned)
+        if options.print_source_ir:
             print(build.structured_text())
-        if self._options.print_transformed_ir:
+        if options.print_transformed_ir:
             print(program_text(build.flat()))
-        if self._options.print_assembly:
+        if options.print_assembly:
             print(build.assembly())
         return (StaticModule if build.device is None else NpuModule)(build, file)

@@ -111,7 +111,7 @@ class Module(ABC):
         """Writes an image and its instructions, for `device`, the module's own, or the current or default NPU."""
         build = self.specialised().build
         chosen = kernels.export_device(device or build.device, trace_config)
-        image = replace(build, device=chosen, is_traced=trace_config is not None).image
+        image = replace(build, device=chosen, is_traced=trace_config is not None, tuned={}).image
         return kernels.export(folder, image, single_launch(image), trace_config)
 
     def explain(self) -> str:

@@ -9,18 +9,15 @@ from timeit import timeit
 import numpy as np
 import threadpoolctl
 
-import tilery.op as O
-from tilery.backends.llvm import Backend
 from tilery.backends.module import Module
 from tilery.backends.validation import Reference, first_mismatch, random_inputs
-from tilery.cli.targets import NumpyVersion, Workload, operation_count
-from tilery.dtypes import FLOAT32, FLOAT64, Array, DType
+from tilery.cli.targets import NumpyVersion, Workload
+from tilery.dtypes import FLOAT32, FLOAT64, Array
 from tilery.errors import CompileError
 from tilery.runtime.native import get_num_threads
 from tilery.runtime.timing import Race, race
-from tilery.target import Target
+from tilery.tuning.roofline import arithmetic_probe, operation_count
 
-_PEAK_STEPS = 100_000
 _PEERS = {"direct": "NumPy", "interpreter": "NumPy interpreter", "onnxruntime": "ONNX Runtime"}
 _MODEL_TOLERANCE = 1e-3
 """Of an output's largest value; for a narrow float, its square root."""
@@ -49,19 +46,21 @@ def measure(workload: Workload, modules: Mapping[str, Module], rounds: int) -> d
         if problem := _mismatch(module, inputs, numpy):
             raise CompileError(f"the result of the {name} back end is wrong: {problem}")
     target, threads = static.build.target, get_num_threads()
-    peak, peak_operations = _peak_kernel(
-        target, FLOAT64 if static.executable.outputs[0].dtype is FLOAT64 else FLOAT32, threads
+    peak, peak_operations = arithmetic_probe(
+        target, FLOAT64 if static.executable.outputs[0].dtype is FLOAT64 else FLOAT32
     )
-    peak_inputs = random_inputs(peak.specialised().executable.inputs)
     own = {name: partial(module, *inputs) for name, module in modules.items()}
     with threadpoolctl.threadpool_limits(threads, "blas"):
         is_slow = workload.graph.is_model and method == "interpreter"
-        peers = {"peak": partial(peak, *peak_inputs), **({} if is_slow else {"numpy": partial(numpy, *inputs)})}
-        result = race({**own, **peers}, rounds)
+        peers = {} if is_slow else {"numpy": partial(numpy, *inputs)}
+        result = race({**own, "peak": peak, **peers}, rounds)
         if is_slow:
             result = Race({**result.samples, "numpy": [timeit(partial(numpy, *inputs), number=1)] * rounds})
     # A peak is what the machine can do when nothing disturbs it.
-    giga, peak_gflops = operation_count(workload.graph) / 1e9, peak_operations / 1e9 / min(result.samples["peak"])
+    giga, peak_gflops = (
+        operation_count(workload.graph.nodes.values()) / 1e9,
+        peak_operations / 1e9 / min(result.samples["peak"]),
+    )
     return {
         name: Measurement(
             cpu=target.cpu,
@@ -122,19 +121,3 @@ def report_text(target: str, results: Mapping[str, Measurement]) -> str:
     ratios = ", ".join(f"{result.speedup_over_numpy:.2f}" for result in results.values())
     times = f"{peer:<18}{first.numpy_seconds * 1e3:10.4f} ms {first.numpy_gflops:8.1f} GFLOP/s"
     return "\n".join([*lines, f"{times}   Tilery is {ratios} times as fast"])
-
-
-def _peak_kernel(target: Target, dtype: DType, threads: int) -> tuple[Module, int]:
-    """Twelve independent FMA chains for each thread, with no memory traffic; and its operation count."""
-    lanes, k = target.lanes(dtype), O.reduce_axis(_PEAK_STEPS, "k")
-    with O.graph("peak") as builder:
-        x = O.tensor((lanes,), dtype)
-        start = O.tensor((threads, 12, lanes), dtype)
-        O.compute((threads, 12, lanes), lambda t, i, j: O.sum(start[t, i, j] * x[j], k))
-    backend = Backend(builder.graph)
-    s = backend.get_scheduler()
-    s.interchange(["t", "k", "i", "j"])
-    s.parallelize(["t"])
-    s.unroll({"i": 12})
-    s.vectorize(["j"])
-    return backend.get_compiler(cpu=target.cpu).compile(s.schedule()), 2 * threads * 12 * lanes * _PEAK_STEPS

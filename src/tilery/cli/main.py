@@ -2,6 +2,7 @@
 
 import json
 import sys
+from contextlib import nullcontext
 from dataclasses import asdict
 from pathlib import Path
 from typing import Annotated, Any
@@ -20,9 +21,15 @@ from tilery.cli.arrays import output_files, read_inputs, write_outputs
 from tilery.cli.bench import measure, report_text
 from tilery.cli.layers import profile, profile_text
 from tilery.cli.targets import FORMS, Workload, open_sizes, workload
+from tilery.cli.tuning import following, result_text
+from tilery.compiling import compile_with
 from tilery.errors import ArgumentError, TileryError, printable
 from tilery.runtime.native import set_num_threads
 from tilery.schedule.scheduler import Schedule
+from tilery.storage import write_whole
+from tilery.tuning import RayExecutor, plots, tuner
+from tilery.tuning.search import SEARCHES
+from tilery.tuning.tuner import DEFAULT_SECONDS
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
 
@@ -41,6 +48,7 @@ Shapes = Annotated[
     list[str] | None, typer.Option("--shape", help="For a model: INPUT=1x3x224x224, or SYMBOL=8. It may be repeated.")
 ]
 AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]
+Untuned = Annotated[bool, typer.Option("--untuned", help="Use default schedules, whatever tuning has found.")]
 Cpu = Annotated[str, typer.Option("--cpu", help="An LLVM CPU name, such as haswell or neoverse-n1.")]
 
 
@@ -54,7 +62,7 @@ def _show_version(wanted: bool) -> None:
 def _options(
     version: Annotated[bool, typer.Option("--version", callback=_show_version, help="Show the version.")] = False,
 ) -> None:
-    """Compile, run, time and export tensor programs, and look into tensor files."""
+    """Compile, run, time, tune and export tensor programs, and look into tensor files."""
 
 
 @app.command()
@@ -100,11 +108,13 @@ def bench(
     schedule: ScheduleFile = None,
     threads: Threads = None,
     backends: Annotated[str, typer.Option("--backend", help=f"One or more of {','.join(BACKENDS)}.")] = "llvm",
+    untuned: Untuned = False,
 ) -> None:
     """Check and time, beside NumPy and the machine's measured FMA peak."""
     work, names = _sized(target, shapes), [name.strip() for name in backends.split(",")]
     chosen = {name: backend_named(name)(work.graph) for name in names}
-    modules = {name: _compile(backend, schedule, threads) for name, backend in chosen.items()}
+    tuned = not untuned and len(chosen) == 1  # back ends are compared on one schedule
+    modules = {name: _compile(backend, schedule, threads, tuned=tuned) for name, backend in chosen.items()}
     results, first = measure(work, modules, rounds), modules[names[0]].specialised()
     layers = (
         profile(first, random_inputs(first.executable.inputs, for_model=work.graph.is_model), rounds)
@@ -120,6 +130,43 @@ def bench(
 
 
 @app.command()
+def tune(
+    target: Target,
+    trials: Annotated[int | None, typer.Option(min=0, help="Stop after this many new trials.")] = None,
+    seconds: Annotated[float | None, typer.Option(help="Stop after about this long; by default a minute.")] = None,
+    seed: Annotated[int, typer.Option(min=0, help="For the search.")] = 0,
+    search: Annotated[str, typer.Option(help=f"One of {', '.join(SEARCHES)}.")] = "guided",
+    database: Annotated[Path | None, typer.Option(help="Keep the trials in this SQLite file.")] = None,
+    out: Annotated[Path | None, typer.Option("--out", "-o", help="Write the best schedule as JSON.")] = None,
+    plot: Annotated[Path | None, typer.Option(help="Draw the search and a roofline, as .png, .svg or .pdf.")] = None,
+    ray: Annotated[str | None, typer.Option(metavar="ADDRESS", help="Run the trials on this Ray cluster.")] = None,
+    shapes: Shapes = None,
+    threads: Threads = None,
+) -> None:
+    """Search for faster schedules, which the other commands and tilery.compile then use."""
+    graph = _sized(target, shapes).graph
+    if threads is not None:
+        set_num_threads(threads)
+    if plot is not None:
+        plots.check_drawable(plot)
+    if trials is None and seconds is None:
+        seconds = DEFAULT_SECONDS
+    try:
+        with RayExecutor(ray) if ray else nullcontext() as executor, following(trials, seconds) as on_trial:
+            for node, reason in executor.left_out.items() if executor else ():
+                _say(f"node {node[:8]} is not used: {reason}", error=True)
+            result = tuner.tune(graph, trials, seconds, seed, database, executor, search=search, on_trial=on_trial)
+    except KeyboardInterrupt:
+        _say("stopped. The trials are kept: run it again to go on, or with --trials 0 to choose among them", error=True)
+        raise typer.Exit(130) from None
+    _say(result_text(target, result))
+    if out is not None:
+        write_whole(out, f"{result.schedule.to_json()}\n".encode())
+    if plot is not None:
+        plots.draw(result, plot)
+
+
+@app.command()
 def explain(
     target: Target,
     asm: Annotated[bool, typer.Option("--asm", help="Also print the assembly.")] = False,
@@ -129,9 +176,17 @@ def explain(
     schedule: ScheduleFile = None,
     threads: Threads = None,
     backend: BackendName = "llvm",
+    untuned: Untuned = False,
 ) -> None:
     """Show each kernel's loops, registers, scratch and tails, and why anything is not vectorised or fused."""
-    module = _compile(backend_named(backend)(_sized(target, shapes).graph), schedule, threads, cpu=cpu, device=device)
+    module = _compile(
+        backend_named(backend)(_sized(target, shapes).graph),
+        schedule,
+        threads,
+        tuned=not untuned,
+        cpu=cpu,
+        device=device,
+    )
     _say(module.explain() + (f"\n\n{module.assembly()}" if asm else ""))
 
 
@@ -196,11 +251,13 @@ def _sized(target: str, shapes: list[str] | None) -> Workload:
     return workload(target, [*(shapes or ()), *assumed])
 
 
-def _compile(backend: Backend, schedule: Path | None, threads: int | None, **options: Any) -> Module:
+def _compile(
+    backend: Backend, schedule: Path | None, threads: int | None, *, tuned: bool = True, **options: Any
+) -> Module:
     if threads is not None:
         set_num_threads(threads)
-    compiler = backend.get_compiler(**options)
-    return compiler.compile(None if schedule is None else Schedule.from_json(schedule.read_bytes(), backend))
+    given = None if schedule is None else Schedule.from_json(schedule.read_bytes(), backend)
+    return compile_with(backend.get_compiler(**options), given, tuned=tuned)
 
 
 def _say(text: str, *, error: bool = False) -> None:

@@ -11,16 +11,12 @@ import numpy as np
 import tilery.op as O
 from tilery import from_onnx
 from tilery.backends.validation import random_inputs
-from tilery.compute import access
-from tilery.compute.definition import volume
 from tilery.dtypes import DTYPES, Array, as_dtype
 from tilery.errors import ArgumentError, brief, choices
 from tilery.graph.files import load_graph
 from tilery.graph.graph import Graph
 from tilery.graph.types import TensorType
-from tilery.ir.expressions import static
 from tilery.runtime.parameters import Parameter
-from tilery.schedule.draft import own_compute
 
 NumpyVersion = Callable[..., Any]
 
@@ -140,13 +136,3 @@ def _from_shorthand(name: str, text: str) -> Workload:
     with O.graph(name) as builder:
         numpy = form.build(dtype, *map(int, numbers), **options)
     return Workload(builder.graph, numpy)
-
-
-def operation_count(graph: Graph) -> int:
-    """Two for each term of a sum of products, and one for each step of any other operator that calculates."""
-    total = 0
-    for node in graph.nodes.values():
-        compute = own_compute(node)
-        reduces, calculates = compute.reducer is not None, access.arithmetic_cost(compute.value) > 0
-        total += static(volume(compute.axes)) * (reduces + calculates)
-    return total

@@ -59,9 +59,13 @@ def _expression(node: Node, uids: Mapping[Node, str]) -> dict[str, Any]:
 def load_graph(path: str | os.PathLike[str]) -> Graph:
     """Reads a graph that `Graph.dump` or XTC wrote."""
     try:
-        return _graph(read_yaml(Path(path).read_bytes(), GraphError))
+        return graph_from_text(Path(path).read_bytes())
     except GraphError as error:
         raise GraphError(f"{os.fspath(path)}: {error}") from None
+
+
+def graph_from_text(text: str | bytes) -> Graph:
+    return _graph(read_yaml(text, GraphError))
 
 
 def _graph(document: Any) -> Graph:

@@ -4,6 +4,7 @@ import statistics
 import time
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from functools import partial
 
 _IDLE_PATIENCE = 0.5
 _IDLE_WINDOW = 0.011
@@ -18,23 +19,36 @@ class Race:
     def seconds(self, name: str) -> float:
         return statistics.median(self.samples[name])
 
+    def ratios(self, name: str, over: str) -> list[float]:
+        """A ratio within one round cancels noise that lasts longer than the round."""
+        return [peer / own for peer, own in zip(self.samples[over], self.samples[name], strict=True)]
+
     def speedup(self, name: str, over: str) -> float:
-        """The median of the rounds' ratios, which cancels noise that lasts longer than a round."""
-        return statistics.median(peer / own for peer, own in zip(self.samples[over], self.samples[name], strict=True))
+        return statistics.median(self.ratios(name, over))
 
 
 def race(contestants: Mapping[str, Callable[[], object]], rounds: int = 11, turn_seconds: float = 0.01) -> Race:
     """Gives each contestant a turn in every round: a warm-up, then timed calls, then a wait until it is idle."""
-    samples: dict[str, list[float]] = {name: [] for name in contestants}
+    return interleave({name: partial(_turn, call, turn_seconds) for name, call in contestants.items()}, rounds)
+
+
+def interleave(turns: Mapping[str, Callable[[], float]], rounds: int) -> Race:
+    """For contestants that time themselves."""
+    samples: dict[str, list[float]] = {name: [] for name in turns}
     for _ in range(rounds):
-        for name, call in contestants.items():
-            calls = _call_for(call, turn_seconds / 2) * 2 - 1
-            start = time.perf_counter()
-            for _ in range(calls):
-                call()
-            samples[name].append((time.perf_counter() - start) / calls)
-            wait_until_idle()
+        for name, turn in turns.items():
+            samples[name].append(turn())
     return Race(samples)
+
+
+def _turn(call: Callable[[], object], seconds: float) -> float:
+    calls = _call_for(call, seconds / 2) * 2 - 1
+    start = time.perf_counter()
+    for _ in range(calls):
+        call()
+    elapsed = time.perf_counter() - start
+    wait_until_idle()
+    return elapsed / calls
 
 
 def _call_for(call: Callable[[], object], seconds: float) -> int:

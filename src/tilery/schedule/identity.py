@@ -1,6 +1,6 @@
 """Tells when two kernels would compile to the same code, whatever their tensors are called."""
 
-from collections.abc import Collection, Hashable
+from collections.abc import Collection
 
 from tilery.compute.definition import Compute
 from tilery.graph.kernel import Kernel
@@ -11,11 +11,11 @@ from tilery.ir.printer import anonymous_text
 from tilery.ir.statements import Assign, Block, For, Function
 
 
-def identity(kernel: Kernel, weights: Collection[Buffer]) -> Hashable:
+def identity(kernel: Kernel, weights: Collection[Buffer]) -> object:
     operator, computes = kernel.node.operator, (*kernel.sources, kernel.compute)
     if isinstance(operator, OpaqueOperator):
         types = tuple(source.type for source in kernel.node.sources)
-        return (operator.name, repr(operator.attrs), types) if operator.is_built_in else kernel.node
+        return (operator.name, repr(operator.attrs), types) if operator.is_built_in else kernel.node.uid
     parameters = (*kernel.tensors, *kernel.operands, kernel.output)
     text = anonymous_text(Function("kernel", parameters, tuple(part for each in computes for part in _spelled(each))))
     forms = [(each.shape, each.reducer, [(axis.name, axis.reduces) for axis in each.axes]) for each in computes]

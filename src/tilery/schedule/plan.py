@@ -59,3 +59,12 @@ class Plan:
             consumer=bool(self.named("fuse_consumer_at")),
             yields=not self.directives,
         )
+
+
+@dataclass(frozen=True)
+class Tuned:
+    """What a tuner found for one kernel."""
+
+    plan: Plan | None
+    """None if the default won."""
+    note: str

@@ -7,13 +7,10 @@ from tilery import progress
 from tilery.dtypes import INT64, Array
 from tilery.errors import CompileError, ScheduleError
 from tilery.events import RECORD_HEADER, Failure
-from tilery.graph.fusion import fuse
 from tilery.graph.graph import Graph
 from tilery.graph.kernel import Kernel
-from tilery.graph.node import SOURCE, Node
+from tilery.graph.node import Node
 from tilery.graph.opaque import Body, Host, OpaqueOperator
-from tilery.graph.operator import make_operator
-from tilery.graph.types import buffer_for
 from tilery.ir import build, visit
 from tilery.ir.expressions import Buffer
 from tilery.ir.statements import Block, Call, Function, Program, Service, Statement
@@ -21,9 +18,9 @@ from tilery.passes.trace import log_buffer
 from tilery.runtime.devices import SHARED_MEMORY, Device
 from tilery.schedule.capacity import misfit
 from tilery.schedule.defaults import default_plan
-from tilery.schedule.identity import identity
 from tilery.schedule.lower import LoweredKernel, lower_kernel
-from tilery.schedule.plan import Plan
+from tilery.schedule.partition import Part, Partition
+from tilery.schedule.plan import Plan, Tuned
 from tilery.schedule.preparation import Step, prepare_function, steps_for, with_temporaries
 from tilery.schedule.translation import Translator
 from tilery.target import Target
@@ -60,23 +57,31 @@ def lower_graph(
     is_traced: bool = False,
     is_profiled: bool = False,
     translator: Translator | None = None,
+    tuned: Mapping[str, Tuned] | None = None,
 ) -> LoweredGraph:
-    """`plans` is by uid; every other node gets a default schedule. The graph has only known sizes.
+    """`plans` is by uid, and `tuned` by a part's key; the rest get default schedules. The graph has only known sizes.
 
     A profiled program has one more output: the time of its last lap, and then each layer's nanoseconds.
     """
     if translator is not None:
         _check_translatable(graph, device, translator)
     host = Host(target, device, is_traced, Buffer("record", INT64, (len(RECORD_HEADER),)), [])
-    return _GraphLowering(_with_outputs_of_their_own(graph), plans, host, translator).run(is_profiled)
+    partition = Partition(graph, plans, folds_planned=translator is None)
+    return _GraphLowering(partition, plans, tuned or {}, host, translator).run(is_profiled)
 
 
 class _GraphLowering:
-    def __init__(self, graph: Graph, plans: Mapping[str, Plan], host: Host, translator: Translator | None) -> None:
-        self._graph, self._plans, self._host, self._translator = graph, plans, host, translator
-        self._tensors = {node: buffer_for(node.name, node.type) for node in graph.all_nodes}
-        self._outputs = [self._tensors[node] for node in graph.results]
-        self._constants = {self._tensors[node]: node.array for node in graph.all_nodes if node.array is not None}
+    def __init__(
+        self,
+        partition: Partition,
+        plans: Mapping[str, Plan],
+        tuned: Mapping[str, Tuned],
+        host: Host,
+        translator: Translator | None,
+    ) -> None:
+        self._partition, self._plans, self._tuned = partition, plans, tuned
+        self._host, self._translator = host, translator
+        self._tensors, self._constants = partition.tensors, partition.constants
         self._fixed = dict.fromkeys(self._constants)
         self._kernels: list[LoweredKernel] = []
         self._opaque: list[tuple[Node, Body]] = []
@@ -87,14 +92,13 @@ class _GraphLowering:
         """The first kernel of each kind, with its calls: one for each packed buffer, and its own."""
 
     def run(self, is_profiled: bool) -> LoweredGraph:
-        graph, host = self._graph, self._host
-        kernels = fuse(graph, self._tensors, {uid: plan.fusion for uid, plan in self._plans.items()})
-        for kernel in progress.steps(kernels, "scheduling"):
-            if isinstance(kernel.node.operator, OpaqueOperator):
-                self._add_opaque(kernel, kernel.node.operator)
+        graph, host = self._partition.graph, self._host
+        for part in progress.steps(self._partition.parts, "scheduling"):
+            if isinstance(operator := part.kernel.node.operator, OpaqueOperator):
+                self._add_opaque(part, operator)
             else:
-                self._add(kernel)
-        inputs, outputs = [self._tensors[node] for node in graph.inputs_nodes], self._outputs
+                self._add(part)
+        inputs, outputs = [self._tensors[node] for node in graph.inputs_nodes], self._partition.outputs
         calls: list[Statement] = [call for _, call in self._layers]
         needed = visit.mentions(tuple(calls))
         if is_profiled:
@@ -124,25 +128,23 @@ class _GraphLowering:
             layers,
         )
 
-    def _identity(self, kernel: Kernel, weights: Collection[Buffer]) -> Hashable:
-        """A trace numbers the kernels in their code."""
-        if self._host.is_traced or kernel.node.uid in self._plans:
-            return kernel.node
-        return identity(kernel, weights)
+    def _identity(self, part: Part) -> Hashable:
+        """Equal for parts that share their code. A trace numbers the kernels in it, so then none do."""
+        node = part.kernel.node
+        return node if self._host.is_traced else (part.key, part.folds, repr(self._plans.get(node.uid)))
 
-    def _add_opaque(self, kernel: Kernel, operator: OpaqueOperator) -> None:
+    def _add_opaque(self, part: Part, operator: OpaqueOperator) -> None:
+        kernel = part.kernel
         operands = [*(self._tensors[source] for source in kernel.node.sources), kernel.output]
-        if (key := self._identity(kernel, ())) not in self._bodies:
+        if (key := self._identity(part)) not in self._bodies:
             self._bodies[key] = operator.body(operands, self._host)
         self._opaque.append((kernel.node, self._bodies[key]))
         self._layers.append((kernel, Call(self._bodies[key].function, (*operands, self._host.record))))
 
-    def _add(self, kernel: Kernel) -> None:
-        folds = kernel.output not in self._outputs and all(tensor in self._fixed for tensor in kernel.tensors)
-        folds &= kernel.output.size > 0 and (self._translator is None or kernel.node.uid not in self._plans)
-        weights = () if folds else self._fixed
-        if is_new := (key := (self._identity(kernel, weights), folds)) not in self._originals:
-            lowered = self._lowered(kernel, weights, folds)
+    def _add(self, part: Part) -> None:
+        kernel, folds = part.kernel, part.folds
+        if is_new := (key := self._identity(part)) not in self._originals:
+            lowered = self._lowered(part)
             name, buffers = f"{kernel.node.operator.name}{len(self._kernels)}", self._buffers(lowered)
             packing = [_call(f"{name}_pack", fill, buffers) for fill in lowered.packed.values()]
             self._originals[key] = lowered, [*packing, _call(name, lowered.body, buffers)]
@@ -162,15 +164,29 @@ class _GraphLowering:
     def _buffers(self, lowered: LoweredKernel) -> list[Buffer]:
         return [*lowered.kernel.tensors, *lowered.packed, lowered.kernel.output, self._host.record]
 
-    def _lowered(self, kernel: Kernel, weights: Collection[Buffer], folds: bool) -> LoweredKernel:
-        plan, translator, host = self._plans.get(kernel.node.uid), self._translator, self._host
+    def _lowered(self, part: Part) -> LoweredKernel:
+        kernel, weights, translator, host = part.kernel, part.weights, self._translator, self._host
+        plan = self._plans.get(kernel.node.uid)
         if translator is not None and plan is not None:
             return translator.lower(kernel, plan, host)
-        if translator is not None and not folds:
+        if translator is not None and not part.folds:
             return translator.lower_default(kernel, default_plan(kernel, host.target, ()), host)
         if plan is not None:  # on an NPU even a constant has to be brought into a local memory
             return lower_kernel(kernel, plan, host.target, () if host.device else weights)
+        if part.is_tunable and (tuned := self._tuned.get(part.key)) is not None:
+            return _as_tuned(part, tuned, host.target)
         return _by_default(kernel, host.target, weights, host.device)
+
+
+def _as_tuned(part: Part, tuned: Tuned, target: Target) -> LoweredKernel:
+    """A stored plan that cannot be lowered must not keep a program from running."""
+    kernel, note, lowered = part.kernel, tuned.note, None
+    try:
+        lowered = tuned.plan and lower_kernel(kernel, tuned.plan, target, part.weights)
+    except ScheduleError as problem:
+        note = f"its stored schedule is not used: {problem}"
+    lowered = lowered or _by_default(kernel, target, part.weights, None)
+    return replace(lowered, kernel=replace(lowered.kernel, notes=(note, *kernel.notes)))
 
 
 def _copy_for(kernel: Kernel, first: LoweredKernel) -> LoweredKernel:
@@ -194,25 +210,14 @@ def _by_default(kernel: Kernel, target: Target, weights: Collection[Buffer], dev
     return next(lowered for lowered in attempts if misfit(lowered, device) is None)
 
 
-def default_plans(graph: Graph, target: Target, translator: Translator | None = None) -> dict[str, Plan]:
+def default_plans(
+    graph: Graph, target: Target, translator: Translator | None = None, tuned: Mapping[str, Tuned] | None = None
+) -> dict[str, Plan]:
     """By uid, for the node that each kernel's loops belong to."""
     if not graph.is_static:
         raise ScheduleError("default schedules depend on sizes and dtypes, and this graph leaves some open")
-    plans = {
-        kernel.kernel.node.uid: kernel.plan for kernel in lower_graph(graph, {}, target, translator=translator).kernels
-    }
-    return {uid: plan for uid, plan in plans.items() if uid in graph.nodes}
-
-
-def _with_outputs_of_their_own(graph: Graph) -> Graph:
-    """With a copy for each output that is an input, a constant or another output."""
-    results: list[Node] = []
-    for node in graph.results:
-        shared = node.operator is SOURCE or node in results
-        results.append(
-            Node(make_operator("reshape", {"shape": node.type.shape}), [node], node.name) if shared else node
-        )
-    return graph if results == graph.results else Graph(graph.name, graph.inputs_nodes, results)
+    kernels = lower_graph(graph, {}, target, translator=translator, tuned=tuned).kernels
+    return {uid: kernel.plan for kernel in kernels if (uid := kernel.kernel.node.uid) in graph.nodes}
 
 
 def _call(name: str, body: Block, buffers: Sequence[Buffer]) -> Call | None:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import inspect
 import json
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -16,9 +15,10 @@ from tilery.graph.graph import Graph
 from tilery.graph.node import Node
 from tilery.graph.types import Dimension, dimension_of
 from tilery.schedule.draft import Draft, own_compute
+from tilery.schedule.files import plan_document, replay
 from tilery.schedule.nest import Nest, resolve
 from tilery.schedule.plan import DEFAULT_ROOT, Directive, Plan
-from tilery.schedule.primitives import PRIMITIVES, Primitives
+from tilery.schedule.primitives import Primitives
 from tilery.schedule.printer import nest_text
 from tilery.schedule.program import lower_graph
 from tilery.schedule.translation import Translator
@@ -223,18 +223,7 @@ class Schedule:
     def to_json(self) -> str:
         positions = {uid: position for position, uid in enumerate(self.graph.nodes)}
         plans = [
-            {
-                "node": positions[node.uid],
-                "operator": node.operator.name,
-                "directives": [
-                    {
-                        "name": directive.name,
-                        **directive.arguments,
-                        "root": "/".join([DEFAULT_ROOT, *directive.path]),
-                    }
-                    for directive in plan.directives
-                ],
-            }
+            {"node": positions[node.uid], "operator": node.operator.name, "directives": plan_document(plan)}
             for node, plan in self._planned()
         ]
         return json.dumps({"version": FORMAT_VERSION, "plans": plans}, indent=1)
@@ -257,8 +246,7 @@ class Schedule:
         nodes = [_node_of(entry, backend.graph) for entry in entries]
         scheduler = Scheduler(backend, [node.uid for node in nodes])
         for node, entry in zip(nodes, entries, strict=True):
-            for directive in listed(entry["directives"], "directives", error=ScheduleError):
-                _replay(scheduler, node, directive)
+            replay(entry["directives"], scheduler, node.uid)
         return scheduler.schedule()
 
     def __eq__(self, other: object) -> bool:
@@ -277,16 +265,3 @@ def _node_of(entry: Any, graph: Graph) -> Node:
             f"plan {entry['node']} is for {brief(entry['operator'])}, but that node is {node.operator.name!r}"
         )
     return node
-
-
-def _replay(scheduler: Scheduler, node: Node, directive: Any) -> None:
-    name = directive.get("name") if isinstance(directive, dict) else None
-    if name not in PRIMITIVES:
-        raise ScheduleError(f"{brief(directive)} is not one of the directives {choices(PRIMITIVES)}")
-    primitive = getattr(scheduler, name)
-    parameters = inspect.signature(primitive).parameters
-    required = [key for key, parameter in parameters.items() if parameter.default is parameter.empty]
-    optional = [key for key in parameters if key not in required]
-    arguments = dict(fields(directive, name, ["name", *required], optional, error=ScheduleError))
-    del arguments["name"]
-    primitive(**arguments | {"root": node.uid + str(arguments.get("root", DEFAULT_ROOT)).removeprefix(DEFAULT_ROOT)})

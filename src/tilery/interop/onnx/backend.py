@@ -9,7 +9,7 @@ import onnx
 from onnx.backend import base
 
 from tilery.backends.module import MAX_SPECIALISATIONS, Module
-from tilery.backends.registry import compile
+from tilery.compiling import compile
 from tilery.errors import ArgumentError, UnsupportedModelError, choices
 from tilery.graph.types import Tensor, TensorType
 from tilery.interop.onnx.graphs import Model

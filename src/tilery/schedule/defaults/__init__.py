@@ -5,20 +5,30 @@ from collections.abc import Collection
 from tilery.graph.kernel import Kernel
 from tilery.ir.expressions import Buffer
 from tilery.schedule.defaults import contraction, elementwise, reduction
+from tilery.schedule.defaults.decisions import Decider, by_default
 from tilery.schedule.defaults.sketch import Sketch
 from tilery.schedule.plan import Plan
 from tilery.target import Target
 
 
-def default_plan(kernel: Kernel, target: Target, constants: Collection[Buffer]) -> Plan:
-    sketch = Sketch(kernel, target, constants)
-    if not sketch.reductions:
-        if sketch.parallel:
-            elementwise.schedule(sketch)
-    elif (axis := reduction.dot_axis(sketch)) is not None:
-        reduction.schedule_dots(sketch, axis)
-    elif (shape := contraction.recognise(sketch)) is not None:
+def default_plan(kernel: Kernel, target: Target, constants: Collection[Buffer], decide: Decider = by_default) -> Plan:
+    sketch = Sketch(kernel, target, constants, decide)
+    if sketch.reductions:
+        _schedule_reduction(sketch)
+    elif sketch.parallel:
+        elementwise.schedule(sketch)
+    return sketch.finish()
+
+
+def _schedule_reduction(sketch: Sketch) -> None:
+    along = reduction.dot_axis(sketch)
+    shape = contraction.recognise(sketch) if sketch.parallel else None
+    kinds = [*["tiles"] * (shape is not None), *["columns"] * bool(sketch.parallel), "dots"]
+    kind = sketch.decide("kind", kinds[0] if along is None else "dots", kinds)
+    if kind == "dots":
+        usual = sketch.reductions[-1] if along is None else along
+        reduction.schedule_dots(sketch, sketch.decide_axis("dot axis", usual, sketch.reductions))
+    elif kind == "tiles" and shape is not None:
         contraction.schedule(sketch, shape)
     else:
         reduction.schedule_columns(sketch)
-    return sketch.finish()

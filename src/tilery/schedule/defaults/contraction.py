@@ -13,6 +13,7 @@ from tilery.compute import access
 from tilery.compute.definition import Axis
 from tilery.ir import visit
 from tilery.ir.expressions import Const, Op, ceil_div
+from tilery.schedule.defaults.decisions import PREFETCH_DISTANCES, YES_OR_NO, block_sizes
 from tilery.schedule.defaults.division import Division, divide
 from tilery.schedule.defaults.registers import choose_tile, rows_without_conflict
 from tilery.schedule.defaults.sketch import Operand, Sketch, count, even_block, size
@@ -75,12 +76,18 @@ def schedule(sketch: Sketch, shape: Shape) -> None:
 
 class _Contraction:
     def __init__(self, sketch: Sketch, shape: Shape) -> None:
-        self._sketch, self._shape = sketch, shape
+        self._sketch, self._shape, self._decide = sketch, shape, sketch.decide
         self._rows = count(shape.rows)
-        self._deep = max(reversed(sketch.reductions), key=size)
+        self._deep = sketch.decide_axis("block axis", max(reversed(sketch.reductions), key=size), sketch.reductions)
         """The reduction axis that is cut into blocks; the others are a convolution's taps."""
         self._vector_bytes = size(shape.columns) * count(sketch.reductions) * sketch.element_bytes
-        self._feed = self._choose_feed()
+        self._tallest = max(8, sketch.target.vector_registers // 2 - 2)
+        feed = self._choose_feed()
+        feeds = [] if feed is _Feed.WEIGHTS else [each.name for each in _Feed if each is not _Feed.WEIGHTS]
+        self._feed = _Feed[self._decide("feed", feed.name, feeds)]
+        self._sliver_first = self._decide(
+            "slivers outside", self._feed in (_Feed.STREAMED, _Feed.WALKED, _Feed.SLIVER), YES_OR_NO
+        )
         self._height, self._width = self._register_tile()
         self._depth, self._widest = self._cache_tile()
 
@@ -94,8 +101,7 @@ class _Contraction:
         usable = usable and len(shape.rows) < 2 and not shape.group
         if usable and self._is_walkable():
             return _Feed.WALKED
-        tallest = max(8, sketch.target.vector_registers // 2 - 2)
-        if usable and self._rows <= tallest:
+        if usable and self._rows <= self._tallest:
             return _Feed.STREAMED
         return _Feed.SLIVER if self._rows <= _FEW_ROWS else _Feed.PANEL
 
@@ -120,7 +126,7 @@ class _Contraction:
             lanes = max(part for part in range(1, lanes + 1) if group % part == 0)
         rows = count(self._shape.rows[-1:])
         heights = range(1, min(rows, 14, self._rows_in_l1()) + 1)
-        if self._feed is _Feed.STREAMED:
+        if self._feed is _Feed.STREAMED and rows <= self._tallest:
             heights = range(rows, rows + 1)
         elif self._feed is _Feed.WALKED:
             heights = range(1, min(rows, 8) + 1)
@@ -129,11 +135,13 @@ class _Contraction:
         vectors = ceil_div(size(self._shape.columns), lanes)
         widths = [width for width in range(1, min(vectors, 8) + 1) if group is None or group // lanes % width == 0]
         most = 128 // (1 + access.arithmetic_cost(sketch.resolved.value))  # a costly term needs no more for speed
-        if self._feed is _Feed.WEIGHTS and not any(operand.slides for operand in self._shape.broadcast):
-            # The width decides how weights are packed, so it is the same for any number of rows.
-            widths = [choose_tile(sketch.target, _MANY_ROWS, vectors, range(1, 15), widths, most)[1]]
-        height, width = choose_tile(sketch.target, rows, vectors, heights, widths, most)
-        return height, width * lanes
+        # The width decides how weights are packed, so it is then the same for any number of rows.
+        is_shared = self._feed is _Feed.WEIGHTS and not any(operand.slides for operand in self._shape.broadcast)
+        many = (_MANY_ROWS, vectors, range(1, 15)) if is_shared else (rows, vectors, heights)
+        width = self._decide("vectors", choose_tile(sketch.target, *many, widths, most)[1], widths)
+        height = choose_tile(sketch.target, rows, vectors, heights, [width], most)[0]
+        fitting = range(1, min(rows, (sketch.target.vector_registers - 1) // width) + 1)
+        return self._decide("rows", height, fitting), width * lanes
 
     def _cache_tile(self) -> tuple[int, int]:
         """The depth of a block of the reduction, and the most columns in a panel."""
@@ -153,13 +161,10 @@ class _Contraction:
             panel_bytes = target.l2_bytes // 4  # the next panel arrives beside it
         limit = max(1, terms // taps)
         depth = min(size(self._deep), even_block(size(self._deep), limit, min(limit, CACHE_LINE // element)))
+        depth = self._decide("depth", depth, block_sizes(size(self._deep)))
         # With slivers, what stays in L2 is the panel of results.
         widest = panel_bytes // (2 * self._rows if self._sliver_first else depth * taps) // element
         return depth, self._width if self._shape.group else widest
-
-    @property
-    def _sliver_first(self) -> bool:
-        return self._feed in (_Feed.STREAMED, _Feed.WALKED, _Feed.SLIVER)
 
     @property
     def _streams_weights(self) -> bool:
@@ -169,9 +174,34 @@ class _Contraction:
 
     def schedule(self) -> None:
         sketch, shape, feed = self._sketch, self._shape, self._feed
+        threads = sketch.threads_for(count(sketch.compute.axes) / sketch.lanes / 2 + self._vector_bytes / 8)
+        division, step = self._division(threads), self._fetch_step()
+        block, *within = sketch.loops(self._deep, self._depth, *[step] * bool(step))
+        panel, sliver, vector = sketch.loops(shape.columns, division.columns, self._width)
+        row_tasks, row_steps, unrolled = self._row_loops(division)
+        outer = sketch.decide_order("task order", [*(axis.name for axis in shape.batch), *row_tasks, panel])
+        middle = [sliver, *row_steps] if self._sliver_first else [*row_steps, sliver]
+        reductions = {axis.name: axis for axis in sketch.reductions}
+        summed = [reductions[name] for name in sketch.decide_order("term order", list(reductions))]
+        terms = [name for axis in summed for name in (within if axis is self._deep else [axis.name])]
+        inside = [block, *middle, *terms, *unrolled, vector]
+        sketch.arrange(*((outer, inside) if threads > 1 else ([], [*outer, *inside])))
+        self._pack(block, sliver, row_steps)
+        self._buffer(outer[-1], middle[-1])
+        # Without FMA, overlapping two steps leaves too few registers for their products.
+        overlap = size(summed[-1]) if size(summed[-1]) <= 4 else 1 + sketch.target.has_fma
+        sketch.unroll(unrolled | {terms[-1]: self._decide("unroll", overlap, (1, 2, 3, 4, 8))})
+        sketch.vectorize([vector])
+        for operand in shape.vectors if step else ():
+            sketch.prefetch_at(within[0], operand.position, 1, sliver if feed is _Feed.SLIVER else block, 2)
+        self._prefetch_vectors(terms[-1], sliver, walks_deep=summed[-1] is self._deep)
+        if self._decide("prefetch results", False, YES_OR_NO):
+            sketch.prefetch_at(middle[-1], None)
+
+    def _division(self, threads: int) -> Division:
+        sketch, shape = self._sketch, self._shape
         windows = any(operand.slides and not operand.is_plain(sketch.compute) for operand in shape.broadcast)
-        cycles = count(sketch.compute.axes) / sketch.lanes / 2 + self._vector_bytes / 8
-        division = divide(
+        best = divide(
             shape.rows,
             size(shape.columns),
             batches=count(shape.batch),
@@ -180,54 +210,59 @@ class _Contraction:
                 sketch.target.l2_bytes // (4 * self._depth * sketch.element_bytes) if windows else None,
                 self._widest,
             ),
-            panel_cost=4 if feed in (_Feed.WEIGHTS, _Feed.IN_PLACE) else 16,
-            threads=min(sketch.threads_for(cycles), sketch.target.threads),
+            panel_cost=4 if self._feed in (_Feed.WEIGHTS, _Feed.IN_PLACE) else 16,
+            threads=min(threads, sketch.target.threads),
         )
-        step = 32 if feed is not _Feed.SLIVER else 8 if self._rows > 24 else 4
-        fetches_ahead = (feed is _Feed.SLIVER or self._streams_weights) and self._depth >= 2 * step
-        block, *within = sketch.loops(self._deep, self._depth, *[step] * fetches_ahead)
-        panel, sliver, vector = sketch.loops(shape.columns, division.columns, self._width)
-        row_tasks, row_steps, unrolled = self._row_loops(division)
-        outer = [*(axis.name for axis in shape.batch), *row_tasks, panel]
-        middle = [sliver, *row_steps] if self._sliver_first else [*row_steps, sliver]
-        terms = [name for axis in sketch.reductions for name in (within if axis is self._deep else [axis.name])]
-        inside = [block, *middle, *terms, *unrolled, vector]
-        sketch.arrange(*((outer, inside) if sketch.threads_for(cycles) > 1 else ([], [*outer, *inside])))
-        self._stage(panel, block, sliver, row_steps)
-        last = sketch.reductions[-1]
-        # Without FMA, overlapping two steps leaves too few registers for their products.
-        sketch.unroll(unrolled | {terms[-1]: size(last) if size(last) <= 4 else 1 + sketch.target.has_fma})
-        sketch.vectorize([vector])
-        if fetches_ahead:
-            for operand in shape.vectors:
-                sketch.prefetch_at(within[0], operand.position, 1, sliver if feed is _Feed.SLIVER else block, 2)
-        self._prefetch_vectors(terms[-1], sliver)
+        place, block = self._decide("cut row axis", best.place, range(-1, len(shape.rows))), 1
+        if place >= 0:
+            total, unit = size(shape.rows[place]), self._height if place == len(shape.rows) - 1 else 1
+            half = ceil_div(total, 2 * unit) * unit
+            block = self._decide("task rows", best.block if place == best.place else half, block_sizes(total, unit))
+        return Division(
+            place, block, self._decide("panel", best.columns, block_sizes(size(shape.columns), self._width))
+        )
 
-    def _stage(self, panel: str, block: str, sliver: str, row_steps: list[str]) -> None:
+    def _fetch_step(self) -> int:
+        """After how many terms a share of the next sliver or panel is prefetched; 0 for never."""
+        step = 32 if self._feed is not _Feed.SLIVER else 8 if self._rows > 24 else 4
+        pays = (self._feed is _Feed.SLIVER or self._streams_weights) and self._depth >= 2 * step
+        return self._decide(
+            "fetch step", step * pays, (each for each in (0, 4, 8, 16, 32, 64) if 2 * each <= self._depth)
+        )
+
+    def _pack(self, block: str, sliver: str, row_steps: list[str]) -> None:
         sketch, shape, feed = self._sketch, self._shape, self._feed
         for operand in shape.vectors if feed in (_Feed.SLIVER, _Feed.PANEL, _Feed.WEIGHTS) else ():
             sketch.pack_at(sliver if feed is _Feed.SLIVER else block, operand.position)
-        for operand in filter(self._needs_packing, shape.broadcast):
+        places = {"no": None, "block": block} | ({"tile": row_steps[-1]} if row_steps else {})
+        for number, operand in enumerate(shape.broadcast):
             per_tile = row_steps and not operand.slides and not self._sliver_first
-            sketch.pack_at(row_steps[-1] if per_tile else block, operand.position)
-        narrows = sketch.compute.dtype is not sketch.compute.value.dtype
-        revisits = self._sliver_first and self._rows > 4 and feed is not _Feed.WALKED
-        if self._depth < size(self._deep) and (narrows or revisits):
-            sketch.buffer_at(panel)
-        elif access.arithmetic_cost(sketch.resolved.epilogue) > 8:
-            # Through a buffer the epilogue is one loop, not a copy for each register.
-            sketch.buffer_at(row_steps[-1] if self._sliver_first and row_steps else sliver)
+            usual = "no" if not self._needs_packing(operand) else "tile" if per_tile else "block"
+            if loop := places[self._decide(f"pack rows {number}", usual, places)]:
+                sketch.pack_at(loop, operand.position)
 
-    def _prefetch_vectors(self, innermost: str, sliver: str) -> None:
+    def _buffer(self, task: str, tile: str) -> None:
+        sketch, usual = self._sketch, "no"
+        narrows = sketch.compute.dtype is not sketch.compute.value.dtype
+        revisits = self._sliver_first and self._rows > 4 and self._feed is not _Feed.WALKED
+        if self._depth < size(self._deep) and (narrows or revisits):
+            usual = "task"
+        elif access.arithmetic_cost(sketch.resolved.epilogue) > 8:
+            usual = "tile"  # through a buffer the epilogue is one loop, not a copy for each register
+        places = {"no": None, "task": task, "tile": tile}
+        if loop := places[self._decide("buffer", usual, places)]:
+            sketch.buffer_at(loop)
+
+    def _prefetch_vectors(self, innermost: str, sliver: str, walks_deep: bool) -> None:
         """Into L1, a few steps before the register tile loads them."""
-        sketch, feed = self._sketch, self._feed
-        from_l2 = sketch.reductions[-1] is self._deep and self._vector_bytes > sketch.target.l1_bytes
-        for operand in self._shape.vectors:
-            if feed is _Feed.STREAMED and self._rows > 4:
-                ahead = ceil_div(3 * CACHE_LINE, self._width * sketch.element_bytes)
-                sketch.prefetch_at(innermost, operand.position, ahead, sliver)
-            elif feed in (_Feed.WALKED, _Feed.PANEL, _Feed.WEIGHTS) and from_l2:
-                sketch.prefetch_at(innermost, operand.position, 6 if feed is _Feed.WALKED else 8)
+        sketch, feed, ahead = self._sketch, self._feed, 0
+        if feed is _Feed.STREAMED and self._rows > 4:
+            ahead = ceil_div(3 * CACHE_LINE, self._width * sketch.element_bytes)
+        elif feed in (_Feed.WALKED, _Feed.PANEL, _Feed.WEIGHTS) and walks_deep:
+            ahead = (6 if feed is _Feed.WALKED else 8) * (self._vector_bytes > sketch.target.l1_bytes)
+        if ahead := self._decide("prefetch", ahead, PREFETCH_DISTANCES):
+            for operand in self._shape.vectors:
+                sketch.prefetch_at(innermost, operand.position, ahead, sliver if feed is _Feed.STREAMED else None)
 
     def _row_loops(self, division: Division) -> tuple[list[str], list[str], dict[str, int]]:
         """The loops over the rows: those that pick a task, those within it, and the register tile's."""

@@ -8,6 +8,7 @@ from tilery.compute import access
 from tilery.compute.definition import Axis
 from tilery.ir import visit
 from tilery.ir.expressions import Const, Expr, Op
+from tilery.schedule.defaults.decisions import YES_OR_NO
 from tilery.schedule.defaults.sketch import Sketch, count, size
 
 _MOST_FORMULAS = 36
@@ -25,18 +26,26 @@ def schedule(sketch: Sketch) -> None:
         return
     across = _transposed_axis(sketch, last)
     if across is None:
-        tiles = {last: [lanes * (4 if cost < 16 else 1)]}
+        tiles = {last: [lanes * sketch.decide("vectors", 4 if cost < 16 else 1, (1, 2, 3, 4, 6, 8))]}
     else:
         side = min(lanes, 16)
-        tiles = {across: [_TRANSPOSED_BLOCK, side], last: [_TRANSPOSED_BLOCK, side]}
+        blocks = [side << power for power in range(7)]
+        tiles = {
+            axis: [sketch.decide(f"block of {axis.name}", _TRANSPOSED_BLOCK, blocks), side] for axis in (across, last)
+        }
     tasks = sketch.tasks(sketch.parallel, tiles, cycles)
     depth = len(tiles[last])
     steps = [name for axis, names in tasks.inner.items() for name in (names[:-depth] if axis in tiles else names)]
     tiled = [tasks.inner[axis][level] for level in range(-depth, 0) for axis in tiles]
+    steps = sketch.decide_order("order", steps)
+    if across is not None:
+        tiled[:2] = sketch.decide_order("block order", tiled[:2])
     sketch.arrange(tasks.parallel, [*steps, *tiled])
-    if across is not None and cost < 32:
+    if across is not None and sketch.decide("unroll", cost < 32, YES_OR_NO):
         sketch.unroll({tiled[-2]: tiles[across][-1]})
     sketch.vectorize(tiled[-1:])
+    if across is None:
+        sketch.prefetch_inputs(tasks.inner[last][-2], last)
 
 
 def _choosing_axes(value: Expr, axes: Sequence[Axis]) -> dict[Axis, int]:

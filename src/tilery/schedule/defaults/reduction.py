@@ -5,16 +5,19 @@ matrix. Columns run them along the output: column sums, pooling, depthwise convo
 """
 
 import math
+from itertools import takewhile
 
 from tilery.compute import access
 from tilery.compute.definition import Axis, Reducer
 from tilery.ir.expressions import ceil_div
+from tilery.schedule.defaults.decisions import block_sizes
 from tilery.schedule.defaults.sketch import Sketch, count, even_block, size
 
 _MOST_DOT_ROWS = 24
 """With more rows, transposing the other operand once is cheaper than adding up the lanes of every result."""
 _BLOCKED_SUM = 1 << 14
 """A longer float sum is added up in blocks of this many terms, which keeps its rounding error small."""
+_MOST_TAPS = 7
 _STREAMS = 16
 """Rows that the hardware prefetcher follows at once."""
 
@@ -48,14 +51,24 @@ def schedule_dots(sketch: Sketch, along: Axis) -> None:
     tiles = {axis: [even_block(size(axis), 4)] for axis in shared if cost < 8}
     if len(tiles) == 2 and registers < 32:
         tiles[shared[1]] = [even_block(size(shared[1]), 12 // tiles[shared[0]][0] - 1)]
+    for axis in sketch.parallel[-2:]:
+        if (
+            rows := sketch.decide(f"rows of {axis.name}", tiles.get(axis, [1])[0], range(1, min(size(axis), 8) + 1))
+        ) > 1 or axis in tiles:
+            tiles[axis] = [rows]
     results = math.prod(tile[0] for tile in tiles.values())
     vectors = max(1, min(4, 8 // results, size(along) // (4 * lanes)))
+    vectors = sketch.decide(
+        "vectors", vectors, range(1, min(8, registers // results, ceil_div(size(along), lanes)) + 1)
+    )
     # The axis with the larger operand goes outermost: that operand is read once, and the other stays in cache.
     axes = (
         [*sketch.parallel[: -len(shared)], *sorted(shared, key=size, reverse=True)]
         if len(shared) == 2
         else sketch.parallel
     )
+    by_name = {axis.name: axis for axis in axes}
+    axes = [by_name[name] for name in sketch.decide_order("order", list(by_name))]
     cycles = count(sketch.compute.axes) / lanes * (2 + cost) / math.sqrt(results) + 10 * count(sketch.parallel)
     tasks = sketch.tasks(axes, tiles, cycles)
     blocked = (
@@ -82,30 +95,50 @@ def schedule_dots(sketch: Sketch, along: Axis) -> None:
     if unrolled:
         sketch.unroll(unrolled)
     sketch.vectorize_reduction(vector)
+    sketch.prefetch_inputs(steps[-1], along)
 
 
 def schedule_columns(sketch: Sketch) -> None:
-    lanes, (*rows, last) = sketch.lanes, sketch.parallel
+    lanes, registers, (*rows, last) = sketch.lanes, sketch.target.vector_registers, sketch.parallel
     cost = access.arithmetic_cost(sketch.resolved.value)
-    accumulators = 2 if cost > 16 else sketch.target.vector_registers // 2
+    accumulators = 2 if cost > 16 else registers // 2
     windows = [operand for operand in sketch.operands if operand.slides]
     vectors = even_block(ceil_div(size(last), lanes), min(accumulators, 2 if windows and rows else 8))
+    vectors = sketch.decide("vectors", vectors, range(1, min(ceil_div(size(last), lanes), registers - 2) + 1))
     tiles = {last: [vectors * lanes]}
-    if rows and (windows or vectors < 4):
-        tiles[rows[-1]] = [even_block(size(rows[-1]), min(8, accumulators // vectors))]
+    if rows:
+        usual = even_block(size(rows[-1]), min(8, accumulators // vectors)) if windows or vectors < 4 else 1
+        tiles[rows[-1]] = [sketch.decide("rows", usual, range(1, min(size(rows[-1]), (registers - 1) // vectors) + 1))]
     cycles = count(sketch.compute.axes) / min(lanes, size(last)) * (1 + cost / 2)
     tasks = sketch.tasks(sketch.parallel, tiles, cycles, working_set=sketch.input_bytes if windows else 0)
     steps = [name for axis, names in tasks.inner.items() for name in (names[:-1] if axis in tiles else names)]
-    unrolled = {tasks.inner[axis][-1]: tiles[axis][0] for axis in rows[-1:] if axis in tiles}
-    terms = [axis.name for axis in sketch.reductions]
-    if not windows and size(last) > tiles[last][0] and size(sketch.reductions[0]) > 2 * _STREAMS and len(terms) == 1:
-        block, terms[0] = sketch.loops(sketch.reductions[0], _STREAMS)
+    steps = sketch.decide_order("order", steps)
+    unrolled = {tasks.inner[axis][-1]: tiles[axis][0] for axis in rows[-1:]}
+    terms, first = sketch.decide_order("term order", [axis.name for axis in sketch.reductions]), sketch.reductions[0]
+    if not windows and size(last) > tiles[last][0] and size(first) > 2 * _STREAMS and len(terms) == 1:
+        block, terms[0] = sketch.loops(first, sketch.decide("depth", _STREAMS, block_sizes(size(first))))
         steps.insert(-1, block)
     vector = tasks.inner[last][-1]
     sketch.arrange(tasks.parallel, [*steps, *terms, *unrolled, vector])
-    for operand in windows:
-        if operand.is_padded and (tasks.parallel or sketch.idle):
-            sketch.pack_at((tasks.parallel or sketch.idle)[-1], operand.position)
-    if unrolled:
-        sketch.unroll(unrolled)
+    _pack_windows(sketch, [*(tasks.parallel or sketch.idle)[-1:], *steps], has_task=bool(tasks.parallel or sketch.idle))
+    sketch.unroll(unrolled | _unrolled_terms(sketch, terms))
     sketch.vectorize([vector])
+    if len(terms) == 1:
+        sketch.prefetch_inputs(terms[0], first)
+
+
+def _pack_windows(sketch: Sketch, loops: list[str], has_task: bool) -> None:
+    """A padded copy of a task's window spares every tap its mask."""
+    padded = [operand for operand in sketch.operands if operand.slides and operand.is_padded]
+    if padded and (level := sketch.decide("pack level", int(has_task), range(len(loops) + 1))):
+        for operand in padded:
+            sketch.pack_at(loops[level - 1], operand.position)
+
+
+def _unrolled_terms(sketch: Sketch, terms: list[str]) -> dict[str, int]:
+    """Unrolled taps share their loads among the rows of the register tile."""
+    sizes = {axis.name: size(axis) for axis in sketch.reductions}
+    taps = list(takewhile(lambda name: sizes.get(name, math.inf) <= _MOST_TAPS, reversed(terms)))[:2]
+    if not taps:
+        return {terms[-1]: sketch.decide("unroll", 1, (1, 2, 4, 8))}
+    return {name: sizes[name] for name in taps[: sketch.decide("unrolled taps", 0, range(len(taps) + 1))]}

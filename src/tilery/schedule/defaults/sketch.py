@@ -2,7 +2,7 @@
 
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
-from itertools import pairwise
+from itertools import pairwise, permutations
 
 from tilery.compute import access
 from tilery.compute.definition import Axis, Compute, volume
@@ -10,6 +10,7 @@ from tilery.dtypes import INDEX
 from tilery.graph.kernel import Kernel
 from tilery.ir import visit
 from tilery.ir.expressions import TRUE, Buffer, Expr, Load, Op, ceil_div, static
+from tilery.schedule.defaults.decisions import PREFETCH_DISTANCES, Decider, block_sizes
 from tilery.schedule.draft import Draft
 from tilery.schedule.plan import Plan
 from tilery.schedule.primitives import PlanBuilder
@@ -18,6 +19,7 @@ from tilery.target import Target
 _CYCLES_WORTH_THREADS = 12_000
 """Handing work to a spinning thread and waiting for it costs a few thousand cycles."""
 _CYCLES_PER_TASK = 4_000
+_MOST_PERMUTED = 3
 
 
 def size(axis: Axis) -> int:
@@ -62,8 +64,9 @@ class Operand:
 class Sketch(PlanBuilder):
     """Opens a plan with the kernel's fusion, and merges the dimensions that memory does not tell apart."""
 
-    def __init__(self, kernel: Kernel, target: Target, constants: Collection[Buffer]) -> None:
+    def __init__(self, kernel: Kernel, target: Target, constants: Collection[Buffer], decide: Decider) -> None:
         super().__init__()
+        self.decide = decide
         self.target, self.lanes = target, kernel.lanes(target)
         self._fuses_consumer = bool(kernel.consumers)
         for position in kernel.inlined_inputs:
@@ -75,7 +78,8 @@ class Sketch(PlanBuilder):
         self.resolved = self.compute.rewritten(kernel.resolve)
         empty = any(axis.extent == 0 for axis in self.compute.axes)
         moving = [] if empty else [axis for axis in self.compute.axes if size(axis) > 1]
-        self.parallel = [axis for axis in moving if not axis.reduces]
+        self.parallel = self._register_axes_last([axis for axis in moving if not axis.reduces])
+        """The last gets the vectors, and the one before it the rows of a register tile."""
         self.reductions = [axis for axis in moving if axis.reduces]
         self.operands = [
             Operand(
@@ -92,9 +96,28 @@ class Sketch(PlanBuilder):
         self.idle = [axis.name for axis in self.compute.axes if axis not in moving]
         self._order: list[str] = []
 
+    def _register_axes_last(self, axes: list[Axis]) -> list[Axis]:
+        if not axes:
+            return []
+        vector = self.decide_axis("vector axis", axes[-1], [axis for axis in axes if 2 * size(axis) >= self.lanes])
+        rest = [axis for axis in axes if axis is not vector]
+        row = self.decide_axis("row axis", rest[-1], rest) if rest else None
+        return [*sorted(rest, key=lambda axis: axis is row), vector]
+
+    def decide_axis(self, name: str, default: Axis, options: Sequence[Axis]) -> Axis:
+        chosen = self.decide(name, default.name, (axis.name for axis in options))
+        return next(axis for axis in (default, *options) if axis.name == chosen)
+
+    def decide_order(self, name: str, loops: Sequence[str]) -> list[str]:
+        """For loops over different axes."""
+        fixed, free = loops[:-_MOST_PERMUTED], loops[-_MOST_PERMUTED:]
+        return [*fixed, *self.decide(name, " ".join(free), map(" ".join, permutations(free))).split()]
+
     def threads_for(self, cycles: float) -> int:
         """How many threads to divide work among. Two at least, so that a later set_num_threads has an effect."""
-        return max(1, min(max(2, self.target.threads), int(2 * cycles / _CYCLES_WORTH_THREADS)))
+        most = max(2, self.target.threads)
+        options = {1, self.target.threads, *(most >> halvings for halvings in (1, 2))} - {0}
+        return self.decide("threads", max(1, min(most, int(2 * cycles / _CYCLES_WORTH_THREADS))), options)
 
     def loops(self, axis: Axis, *sizes: int) -> list[str]:
         """Tiles an axis, and returns the names of its loops from outer to inner."""
@@ -116,8 +139,11 @@ class Sketch(PlanBuilder):
 
         Tasks are also small enough for their part of `working_set`, in bytes, to stay in cache.
         """
-        wanted = 1 if self.threads_for(cycles) == 1 else min(cycles / _CYCLES_PER_TASK, 16 * self.threads_for(cycles))
+        threads = self.threads_for(cycles)
+        wanted = 1 if threads == 1 else min(max(threads, cycles / _CYCLES_PER_TASK), 16 * threads)
         wanted = max(wanted, 8 * working_set / self.target.l2_bytes)
+        if (chosen := self.decide("tasks", int(wanted), block_sizes(min(count(axes), 1024)))) != int(wanted):
+            wanted = chosen
         outer: list[str] = []
         inner: dict[Axis, list[str]] = {}
         for axis in axes:
@@ -138,6 +164,12 @@ class Sketch(PlanBuilder):
         self.interchange(self._order)
         if parallel:
             self.parallelize(parallel)
+
+    def prefetch_inputs(self, loop: str, axis: Axis) -> None:
+        """The hardware's prefetcher is usually enough, so by default this does nothing."""
+        if distance := self.decide("prefetch", 0, PREFETCH_DISTANCES):
+            for position in dict.fromkeys(operand.position for operand in self.operands if operand.moves(axis)):
+                self.prefetch_at(loop, position, distance)
 
     def finish(self) -> Plan:
         if self._fuses_consumer and self.idle + self._order:

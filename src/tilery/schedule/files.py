@@ -1,0 +1,43 @@
+"""A plan as JSON: each directive is the name of a primitive with its arguments."""
+
+import inspect
+import json
+from typing import Any
+
+from tilery.documents import fields, listed, read_json
+from tilery.errors import ScheduleError, brief, choices
+from tilery.schedule.plan import DEFAULT_ROOT, Plan
+from tilery.schedule.primitives import PRIMITIVES, PlanBuilder, Primitives
+
+
+def plan_document(plan: Plan) -> list[dict[str, Any]]:
+    return [
+        {"name": directive.name, **directive.arguments, "root": "/".join([DEFAULT_ROOT, *directive.path])}
+        for directive in plan.directives
+    ]
+
+
+def replay(document: Any, scheduler: Primitives, node: str) -> None:
+    """Gives the directives to the node of that name, so they are checked as a user's calls are."""
+    for directive in listed(document, "directives", error=ScheduleError):
+        name = directive.get("name") if isinstance(directive, dict) else None
+        if name not in PRIMITIVES:
+            raise ScheduleError(f"{brief(directive)} is not one of the directives {choices(PRIMITIVES)}")
+        primitive = getattr(scheduler, name)
+        parameters = inspect.signature(primitive).parameters
+        required = [key for key, parameter in parameters.items() if parameter.default is parameter.empty]
+        optional = [key for key in parameters if key not in required]
+        arguments = dict(fields(directive, name, ["name", *required], optional, error=ScheduleError))
+        del arguments["name"]
+        primitive(**arguments | {"root": node + str(arguments.get("root", DEFAULT_ROOT)).removeprefix(DEFAULT_ROOT)})
+
+
+def plan_text(plan: Plan) -> str:
+    return json.dumps(plan_document(plan), separators=(",", ":"))
+
+
+def plan_from_text(text: str) -> Plan:
+    """For a plan without segments."""
+    builder = PlanBuilder()
+    replay(read_json(text, "a plan", ScheduleError), builder, DEFAULT_ROOT)
+    return builder.plan

@@ -1,0 +1,137 @@
+"""The tuning database. Each change is one transaction, so a kill loses only the trial that was running."""
+
+from __future__ import annotations
+
+import json
+import sqlite3
+import time
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import closing, contextmanager
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+from tilery.errors import TuningError
+from tilery.trials.records import Trial, Winner
+from tilery.trials.setting import Setting
+
+FORMAT_VERSION = 1
+_APPLICATION = int.from_bytes(b"Tlry")
+_BUSY_SECONDS = 30
+_CLAIM_SECONDS = 600
+"""A claim that is older belongs to a tuner that was killed."""
+_KEY_COLUMNS = "computation TEXT NOT NULL, cpu TEXT NOT NULL, threads INTEGER NOT NULL, compiler TEXT NOT NULL"
+_SCHEMA = (
+    f"""CREATE TABLE trials (
+        {_KEY_COLUMNS}, candidate TEXT NOT NULL, kernel TEXT NOT NULL, choices TEXT NOT NULL, status TEXT NOT NULL,
+        seconds REAL, speedup REAL, message TEXT NOT NULL, time REAL NOT NULL,
+        PRIMARY KEY (computation, cpu, threads, compiler, candidate))""",
+    f"""CREATE TABLE winners (
+        {_KEY_COLUMNS}, candidate TEXT, choices TEXT NOT NULL, speedup REAL NOT NULL, trials INTEGER NOT NULL,
+        rivals TEXT NOT NULL, time REAL NOT NULL,
+        PRIMARY KEY (computation, cpu, threads, compiler))""",
+    f"PRAGMA application_id = {_APPLICATION}",
+    f"PRAGMA user_version = {FORMAT_VERSION}",
+)
+_JSON_COLUMNS: dict[str, type] = {"choices": dict, "rivals": list}
+_KEY = ":computation, :cpu, :threads, :compiler"
+_MATCHES = f"(computation, cpu, threads, compiler) = ({_KEY})"
+
+
+class Database:
+    """The rows of one setting. It keeps no connection, so threads, forks and other tuners may share the file."""
+
+    def __init__(self, path: Path, setting: Setting) -> None:
+        self.path, self._setting = path, setting
+
+    def create(self) -> None:
+        """Also shows, before any time is spent, that an existing file can be used."""
+        try:
+            self.path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+        except OSError as problem:
+            raise TuningError(f"the tuning database {self.path} cannot be made: {problem.strerror}") from None
+        with self._transaction(writes=True):
+            pass
+
+    def trials(self, computation: str) -> list[Trial]:
+        """The finished ones, oldest first."""
+        query = f"""SELECT kernel, candidate, choices, status, seconds, speedup, message FROM trials
+                    WHERE {_MATCHES} AND status != 'running' ORDER BY time"""
+        return [Trial(*row) for _, row in self._select(query, [computation])]
+
+    def claim(self, computation: str, candidate: str) -> bool:
+        """Whether the caller is the one to try it: nobody has, and nobody else is doing so."""
+        statement = f"""INSERT INTO trials VALUES ({_KEY}, :candidate, '', '{{}}', 'running', NULL, NULL, '', :time)
+                        ON CONFLICT DO UPDATE SET time = :time
+                        WHERE status = 'running' AND time < :time - {_CLAIM_SECONDS}"""
+        return self._change(statement, computation, candidate=candidate) > 0
+
+    def release(self, computation: str, candidate: str) -> None:
+        statement = f"DELETE FROM trials WHERE {_MATCHES} AND candidate = :candidate AND status = 'running'"
+        self._change(statement, computation, candidate=candidate)
+
+    def record(self, computation: str, trial: Trial) -> None:
+        values = ":candidate, :kernel, :choices, :status, :seconds, :speedup, :message, :time"
+        self._change(f"REPLACE INTO trials VALUES ({_KEY}, {values})", computation, **vars(trial))
+
+    def crown(self, computation: str, winner: Winner) -> None:
+        values = ":candidate, :choices, :speedup, :trials, :rivals, :time"
+        self._change(f"REPLACE INTO winners VALUES ({_KEY}, {values})", computation, **vars(winner))
+
+    def winners(self, computations: Iterable[str]) -> dict[str, Winner]:
+        query = f"SELECT candidate, choices, speedup, trials, rivals FROM winners WHERE {_MATCHES}"
+        return {computation: Winner(*row) for computation, row in self._select(query, computations)}
+
+    def winning_choices(self, computation: str) -> list[Mapping[str, Any]]:
+        """What has won on any CPU, thread count and compiler, the latest first."""
+        query = "SELECT choices FROM winners WHERE computation = :computation ORDER BY time DESC"
+        return [choices for _, (choices,) in self._select(query, [computation])]
+
+    def _select(self, query: str, computations: Iterable[str]) -> list[tuple[str, list[Any]]]:
+        with self._transaction(writes=False) as connection:
+            connection.row_factory = _decoded
+            wanted = () if self._is_blank(connection) else computations
+            return [(each, row) for each in wanted for row in connection.execute(query, self._row(each))]
+
+    def _row(self, computation: str, **values: Any) -> dict[str, Any]:
+        stored = {name: _stored(value) for name, value in values.items()}
+        return {"computation": computation, **asdict(self._setting), "time": time.time(), **stored}
+
+    def _change(self, statement: str, computation: str, **values: Any) -> int:
+        with self._transaction(writes=True) as connection:
+            return connection.execute(statement, self._row(computation, **values)).rowcount
+
+    @contextmanager
+    def _transaction(self, *, writes: bool) -> Iterator[sqlite3.Connection]:
+        address = f"{self.path.absolute().as_uri()}?mode={'rwc' if writes else 'rw'}"
+        try:
+            with closing(sqlite3.connect(address, _BUSY_SECONDS, isolation_level=None, uri=True)) as connection:
+                connection.execute("BEGIN IMMEDIATE" if writes else "BEGIN")
+                for statement in _SCHEMA if writes and self._is_blank(connection) else ():
+                    connection.execute(statement)
+                yield connection
+                connection.execute("COMMIT")
+        except (sqlite3.Error, ValueError, TypeError) as problem:
+            raise TuningError(f"the tuning database {self.path} cannot be used: {problem}") from None
+
+    def _is_blank(self, connection: sqlite3.Connection) -> bool:
+        query = "SELECT *, (SELECT count(*) FROM sqlite_master) FROM pragma_application_id, pragma_user_version"
+        application, version, tables = connection.execute(query).fetchone()
+        if (application, version, tables) == (0, 0, 0):
+            return True
+        if application != _APPLICATION:
+            raise TuningError(f"{self.path} is another program's database; choose another file")
+        if version != FORMAT_VERSION:
+            raise TuningError(f"{self.path} has format version {version}; this Tilery reads {FORMAT_VERSION}")
+        return False
+
+
+def _decoded(cursor: sqlite3.Cursor, row: tuple[Any, ...]) -> list[Any]:
+    kinds = [_JSON_COLUMNS.get(name) for name, *_ in cursor.description]
+    return [kind(json.loads(value)) if kind else value for kind, value in zip(kinds, row, strict=True)]
+
+
+def _stored(value: Any) -> Any:
+    if isinstance(value, str):  # a name may hold half a surrogate pair
+        return value.encode(errors="backslashreplace").decode()
+    return json.dumps(value, default=repr) if isinstance(value, Mapping | list | tuple) else value

@@ -1,0 +1,34 @@
+"""The conditions under which a timing holds."""
+
+from __future__ import annotations
+
+import hashlib
+from dataclasses import dataclass
+
+from tilery import config
+from tilery.codegen.llvm.machine import LLVM_VERSION
+from tilery.target import KIB, Target, host
+
+
+@dataclass(frozen=True)
+class Setting:
+    cpu: str
+    threads: int
+    compiler: str
+
+    @staticmethod
+    def of(target: Target) -> Setting:
+        """For that target's code on this machine."""
+        cpu = this_cpu() if target.features == host().features else f"{this_cpu()} as {target.cpu}"
+        return Setting(cpu, target.threads, this_compiler())
+
+
+def this_cpu() -> str:
+    """LLVM gives one name to chips with different caches, and a virtual machine may hide instructions."""
+    machine = host()
+    features = hashlib.sha256(" ".join(sorted(machine.features)).encode()).hexdigest()[:8]
+    return f"{machine.cpu} {machine.l1_bytes // KIB}K/{machine.l2_bytes // KIB}K {features}"
+
+
+def this_compiler() -> str:
+    return f"Tilery {config.VERSION}, LLVM {LLVM_VERSION}"

@@ -1,0 +1,154 @@
+"""Runs jobs in a process of their own, so that a crash or a hang costs only the job."""
+
+from __future__ import annotations
+
+import os
+import queue
+import signal
+import subprocess
+import sys
+import threading
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass
+from multiprocessing.connection import Connection, Pipe
+from typing import Any, Generic, TypeVar
+
+import filelock
+
+from tilery import config
+from tilery.errors import CompileError, ScheduleError, TuningError
+from tilery.runtime.native import set_num_threads
+from tilery.trials.records import Failed
+from tilery.trials.setting import this_compiler, this_cpu
+
+Result = TypeVar("Result")
+
+_START_SECONDS = 120
+_QUEUE_SECONDS = 60
+"""A tuner that keeps the machine for longer may have been suspended."""
+_START = "import sys; sys.path[:] = sys.argv[2:]; from tilery.trials.workers import serve; serve(int(sys.argv[1]))"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Job(ABC, Generic[Result]):
+    """It is pickled, so it works on copies of its data."""
+
+    threads: int
+    limit: float
+    """The seconds after which its worker is killed."""
+    machine: tuple[str, str] = (this_cpu(), this_compiler())
+    """The tuner's own, which is the only kind that it may be timed on."""
+
+    @abstractmethod
+    def run(self) -> Result | Failed: ...
+
+
+class _Worker:
+    def __init__(self) -> None:
+        self.owner = os.getpid()
+        self._connection, theirs = Pipe()
+        with theirs:
+            self.process = subprocess.Popen(
+                [sys.executable, "-c", _START, str(theirs.fileno()), *map(os.fspath, sys.path)],
+                stdin=subprocess.DEVNULL,
+                stdout=subprocess.DEVNULL,
+                pass_fds=[theirs.fileno()],
+                env=os.environ | {"OPENBLAS_NUM_THREADS": "1", "TILERY_DUMP": "", "TILERY_INTERPRET": ""},
+                start_new_session=True,  # Ctrl-C is for the tuner
+            )
+
+    def run(self, job: Job[Result]) -> Result | Failed:
+        try:
+            self._connection.send(job)
+            for limit in (_START_SECONDS, job.limit):  # it answers once when it has the job, and again when done
+                if not self._connection.poll(limit):
+                    return Failed("timeout", f"it was stopped after {limit:.3g} s")
+                answer: Result | Failed = self._connection.recv()
+        except (EOFError, OSError):
+            code = self.close()
+            return Failed("crashed", f"its process ended: {signal.strsignal(-code) if code < 0 else f'status {code}'}")
+        return answer
+
+    def close(self) -> int:
+        self.process.kill()
+        self._connection.close()
+        return self.process.wait()
+
+
+_idle: list[_Worker] = []
+
+
+def perform(job: Job[Result]) -> Result | Failed:
+    """What an executor is given to call. On one machine, jobs wait for each other."""
+    if job.machine != (here := (this_cpu(), this_compiler())):
+        raise TuningError(f"timings for {' with '.join(job.machine)} cannot be made on {' with '.join(here)}")
+    with _machine():
+        worker, is_sound = _take_worker(), False
+        try:
+            answer = worker.run(job)
+            is_sound = (
+                not isinstance(answer, Failed) or answer.status == "refused"
+            )  # wrong code may have written anywhere
+            return answer
+        finally:
+            if is_sound:
+                _idle.append(worker)
+            else:
+                worker.close()
+
+
+def dismiss_workers() -> None:
+    with suppress(IndexError):
+        while True:
+            if (worker := _idle.pop()).owner == os.getpid():
+                worker.close()
+
+
+def _take_worker() -> _Worker:
+    with suppress(IndexError):
+        while True:
+            if (worker := _idle.pop()).owner == os.getpid() and worker.process.poll() is None:
+                return worker
+    return _Worker()
+
+
+@contextmanager
+def _machine() -> Iterator[None]:
+    with ExitStack() as held:
+        with suppress(OSError, NotImplementedError):  # without the lock, timings are only noisier
+            config.cache_folder().mkdir(mode=0o700, parents=True, exist_ok=True)
+            lock = filelock.FileLock(config.cache_folder() / f"timing-{os.uname().nodename}.lock")
+            held.enter_context(lock.acquire(_QUEUE_SECONDS, poll_interval=0.002))
+        yield
+
+
+def serve(descriptor: int) -> None:
+    """A worker's life."""
+    connection = Connection(descriptor)
+    jobs: queue.SimpleQueue[Job[Any]] = queue.SimpleQueue()
+    threading.Thread(target=_listen, args=(connection, jobs), daemon=True).start()
+    while True:
+        job = jobs.get()
+        connection.send(None)
+        connection.send(_answer(job))
+
+
+def _listen(connection: Connection, jobs: queue.SimpleQueue[Job[Any]]) -> None:
+    """Ends the process when its tuner has gone, even in the middle of code that never returns."""
+    try:
+        while True:
+            jobs.put(connection.recv())
+    finally:
+        os._exit(1)
+
+
+def _answer(job: Job[Result]) -> Result | Failed:
+    try:
+        set_num_threads(job.threads)
+        return job.run()
+    except (ScheduleError, CompileError) as problem:
+        return Failed("refused", str(problem))
+    except Exception as problem:
+        return Failed("crashed", f"{type(problem).__name__}: {problem}")

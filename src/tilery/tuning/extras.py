@@ -1,0 +1,20 @@
+"""The optional packages that tuning uses."""
+
+from importlib import import_module
+from typing import Any
+
+from tilery.errors import TuningError
+
+_EXTRAS = {
+    "sklearn": ("tune", "the guided search needs scikit-learn, and search='random' does not"),
+    "ray": ("ray", "tuning on a cluster needs Ray"),
+    "matplotlib": ("plot", "plots need matplotlib"),
+}
+
+
+def extra(module: str) -> Any:
+    try:
+        return import_module(module)
+    except ImportError:
+        name, need = _EXTRAS[module.partition(".")[0]]
+        raise TuningError(f"{need}; install Tilery with the extra {name!r}: pip install '.[{name}]'") from None

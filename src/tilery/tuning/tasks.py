@@ -1,0 +1,133 @@
+"""The tuning of one kernel: what to try next, and which of the trials wins."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterable, Iterator
+from concurrent.futures import Executor
+from random import Random
+from typing import Any
+
+from tilery.target import Target
+from tilery.trials import contest
+from tilery.trials.contest import Timing, as_trial
+from tilery.trials.database import Database
+from tilery.trials.records import Failed, Trial, Winner
+from tilery.tuning import jobs
+from tilery.tuning.excerpts import Excerpt
+from tilery.tuning.executors import insist
+from tilery.tuning.search import Search
+from tilery.tuning.space import Point, Space
+
+PREPARATION_SECONDS = 600
+"""For interpreting a kernel, or for loading a model."""
+_GRACE_SECONDS = 5
+_MOST_REPEATS = 200
+"""A search that proposes nothing new so often has nearly used up its space."""
+
+
+class Task:
+    def __init__(
+        self, name: str, excerpt: Excerpt, space: Space, target: Target, database: Database, executor: Executor
+    ) -> None:
+        self.name, self.key = name, excerpt.key
+        self._excerpt, self._space, self._target = excerpt, space, target
+        self._database, self._executor = database, executor
+        self.trials = database.trials(self.key)
+        self.default_seconds: float | None = None
+        self.problem = ""
+        """Why it cannot be tuned."""
+        self._ready_seconds = 0.0
+        self._points: Iterator[Point] = iter(())
+        self._claims: set[str] = set()
+
+    @property
+    def started(self) -> int:
+        """The trials that are finished or under way."""
+        return len(self.trials) + len(self._claims)
+
+    def begin(self, search: Search, seed: int) -> None:
+        """What has won on other machines is tried first."""
+        random = Random(repr((seed, self.key, len(self.trials))))
+        hints = map(self._space.at, self._database.winning_choices(self.key))
+        self._points = self._untried(itertools.chain(hints, search(self._space, self.trials, random)), self._space)
+
+    def _untried(self, *streams: Iterable[Point]) -> Iterator[Point]:
+        seen = {self._space.default.candidate, *(trial.candidate for trial in self.trials)}
+        for stream in streams:
+            repeats = 0
+            for point in stream:
+                if point.candidate not in seen:
+                    seen.add(point.candidate)
+                    repeats = 0
+                    yield point
+                elif (repeats := repeats + 1) > _MOST_REPEATS and stream is not streams[-1]:
+                    break
+
+    def claim(self) -> Point | None:
+        """The next point that no tuner has tried; None when there is no more, or the kernel cannot be tuned."""
+        if not self._is_ready():
+            return None
+        point = next((each for each in self._points if self._database.claim(self.key, each.candidate)), None)
+        if point is not None:
+            self._claims.add(point.candidate)
+        return point
+
+    def _is_ready(self) -> bool:
+        if self.default_seconds is None and not self.problem:
+            result = insist(self._executor, jobs.Baseline(**self._terms(PREPARATION_SECONDS)))
+            if isinstance(result, Failed):
+                self.problem = f"{self.name!r} cannot be tuned, since its default schedule fails: {result.message}"
+            else:
+                self.default_seconds, self._ready_seconds = result
+        return not self.problem
+
+    def _terms(self, limit: float) -> dict[str, Any]:
+        return {"excerpt": self._excerpt, "target": self._target, "threads": self._target.threads, "limit": limit}
+
+    def _limit(self, builds: int, turns: int) -> float:
+        """Several times what it should take, even in a new worker."""
+        expected = (1 + builds) * self._ready_seconds + contest.seconds_for(turns, self.default_seconds or 0)
+        return builds * _GRACE_SECONDS + 4 * expected
+
+    def job(self, point: Point) -> jobs.Screening:
+        return jobs.Screening(candidate=point.candidate, **self._terms(self._limit(1, 2 * contest.SCREENING_ROUNDS)))
+
+    def record(self, point: Point, result: Timing | Failed) -> Trial:
+        trial = as_trial(self.name, point.candidate, point.choices, result)
+        self._database.record(self.key, trial)
+        self._claims.remove(point.candidate)
+        self.trials.append(trial)
+        return trial
+
+    def release_claims(self) -> None:
+        while self._claims:
+            self._database.release(self.key, self._claims.pop())
+
+    @property
+    def best_speedup(self) -> float:
+        return max([1.0, *(trial.speedup or 0 for trial in self.trials)])
+
+    def final_seconds(self, trial_seconds: float) -> float:
+        """About how long `conclude` will take."""
+        if self.best_speedup <= contest.MARGIN:
+            return 0
+        return contest.FINALISTS * trial_seconds + contest.seconds_for(contest.FINAL_TURNS, self.default_seconds or 0)
+
+    def conclude(self) -> Winner | None:
+        """Times the best trials of any tuner again, and the last winner with them. None if that cannot be done."""
+        self.trials[:] = self._database.trials(self.key)
+        if not self.trials or not self._is_ready():
+            return None
+        ranked = sorted(self.trials, key=lambda trial: -(trial.speedup or 0))[: contest.FINALISTS]
+        finalists = {each.candidate: each.choices for each in ranked if (each.speedup or 0) > contest.MARGIN}
+        if (last := self._database.winners([self.key]).get(self.key)) and last.candidate:
+            finalists[last.candidate] = last.choices
+        limit = self._limit(len(finalists) + 1, contest.FINAL_TURNS)
+        result = insist(self._executor, jobs.Final(candidates=list(finalists), **self._terms(limit)))
+        if isinstance(result, Failed):
+            self.problem = f"{self.name!r} keeps the schedule that it had, since its final failed: {result.message}"
+            return None
+        candidate, timing = result
+        self.default_seconds = timing.seconds * timing.speedup
+        return Winner(candidate, finalists[candidate] if candidate else {}, timing.speedup, len(self.trials))
