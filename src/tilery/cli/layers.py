@@ -37,12 +37,14 @@ def profile(module: StaticModule, inputs: Sequence[Array], rounds: int) -> list[
 def profile_text(layers: Sequence[Layer]) -> str:
     total = sum(layer.seconds for layer in layers) or 1
     by_operator: Counter[str] = Counter()
-    lines = [f"{'ms':>9} {'share':>6}  {'operators':<36} {'result':<20} layer"]
-    for layer in layers:
+    names = ["+".join(dict.fromkeys(layer.operators)) for layer in layers]
+    width = max(map(len, ["operators", *names]))
+    lines = [f"{'ms':>9} {'share':>6}  {'operators':<{width}} {'result':<20} layer"]
+    for layer, operators in zip(layers, names, strict=True):
         by_operator[layer.operators[0]] += layer.seconds  # type: ignore[assignment]
-        operators, shape = "+".join(dict.fromkeys(layer.operators)), "×".join(map(str, layer.shape))
+        shape = "×".join(map(str, layer.shape))
         lines.append(
-            f"{layer.seconds * 1e3:9.3f} {layer.seconds / total:6.1%}  {operators:<36} {shape:<20} {layer.name!r}"
+            f"{layer.seconds * 1e3:9.3f} {layer.seconds / total:6.1%}  {operators:<{width}} {shape:<20} {layer.name!r}"
         )
     sums = [f"{seconds * 1e3:9.3f} {seconds / total:6.1%}  every {name}" for name, seconds in by_operator.most_common()]
     return "\n".join([*lines, "", *sums])

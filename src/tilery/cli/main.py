@@ -23,7 +23,7 @@ from tilery.cli.layers import profile, profile_text
 from tilery.cli.targets import FORMS, Workload, open_sizes, workload
 from tilery.cli.tuning import following, result_text
 from tilery.compiling import compile_with
-from tilery.errors import ArgumentError, TileryError, printable
+from tilery.errors import ArgumentError, GraphError, TileryError, UnsupportedModelError, printable
 from tilery.runtime.native import set_num_threads
 from tilery.schedule.scheduler import Schedule
 from tilery.storage import write_whole
@@ -248,7 +248,12 @@ def _sized(target: str, shapes: list[str] | None) -> Workload:
     if not work.graph.is_model or not (assumed := [f"{name}=1" for name in open_sizes(work.graph)]):
         return work
     _say(f"assuming {', '.join(assumed)}; --shape sets other sizes", error=True)
-    return workload(target, [*(shapes or ()), *assumed])
+    try:
+        return workload(target, [*(shapes or ()), *assumed])
+    except UnsupportedModelError:
+        raise
+    except GraphError as problem:
+        raise GraphError(f"the assumed sizes may be too small; give --shape. {problem}") from None
 
 
 def _compile(

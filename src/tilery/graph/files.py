@@ -29,7 +29,7 @@ def graph_text(graph: Graph) -> str:
     uids = {node: f"%{number}" for number, node in enumerate(graph.all_nodes)}
 
     def entry(node: Node) -> dict[str, Any]:
-        name = {} if node.name == node.uid else {"name": node.name}
+        name = {} if node.given_name is None else {"name": node.name}
         return {"uid": uids[node], **name, "expr": _expression(node, uids)}
 
     return write_yaml(

@@ -48,6 +48,10 @@ class Node:
             (self.type,) = operator.forward_types(self.inputs_types)
 
     @property
+    def given_name(self) -> str | None:
+        return None if self.name == self.uid else self.name
+
+    @property
     def is_input(self) -> bool:
         return self.operator is SOURCE and self.array is None
 
@@ -91,7 +95,7 @@ class Node:
     def __str__(self) -> str:
         attributes = [f"{key}={brief(value, 200)}" for key, value in self.operator.attrs.items()]
         call = f"{self.operator.name if self.array is None else 'constant'}({', '.join(self.inputs + attributes)})"
-        return call + (f" {self.name!r}" if self.name != self.uid else "") + f" : {self.type}" * self.type.is_known
+        return call + f" {self.name!r}" * (self.given_name is not None) + f" : {self.type}" * self.type.is_known
 
     def __repr__(self) -> str:
         return f"<Node {self.uid}: {self}>"

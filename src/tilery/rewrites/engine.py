@@ -39,14 +39,13 @@ def rewritten(graph: Graph, rule: Rule) -> Graph:
     facts = Facts()
     new: dict[Node, Value] = {}
     for node in graph.all_nodes:
-        name = None if node.name == node.uid else node.name
-        value = Value.typed(node.operator, [new[source] for source in node.sources], name, node.type)
+        value = Value.typed(node.operator, [new[source] for source in node.sources], node.given_name, node.type)
         value.declared, value.array = node.declared, node.array
         facts.is_fixed(value)  # in order, so that it never recurses far
         if node.operator is not SOURCE and (better := rule(value, facts)) is not None:
             assert better.type == value.type, f"{value} became {better}"
-            if better.name == better.uid and name is not None:
-                better.name = name
+            if better.given_name is None and node.given_name is not None:
+                better.name = node.name
             value = better
         if readers[node] > 1:
             facts.shared.add(value)

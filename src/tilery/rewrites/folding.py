@@ -42,4 +42,4 @@ def _product_and_bias(value: Value, facts: Facts) -> tuple[Value | None, Any]:
 def _scaled(product: Value, scale: Any) -> Value:
     x, weights = product.sources
     scale = apply("reshape", [scale], {"shape": [-1]}, None) if isinstance(scale, Value) else scale
-    return apply_operator(product.operator, [x, weights * scale], product.name if product.name != product.uid else None)
+    return apply_operator(product.operator, [x, weights * scale], product.given_name)

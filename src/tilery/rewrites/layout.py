@@ -30,7 +30,7 @@ def keep_channels_last(node: Value, facts: Facts) -> Value | None:
     elif name not in (*ARITIES, "relu") or len(sizes(node)) != 4:
         return None
     sources = [transposed(_of_rank_four(source), TO_CHANNELS_LAST) for source in node.sources]
-    return O.transpose(apply(name, sources, attrs, node.name if node.name != node.uid else None), TO_CHANNELS_FIRST)
+    return O.transpose(apply(name, sources, attrs, node.given_name), TO_CHANNELS_FIRST)
 
 
 def order_of(transpose: Any) -> tuple[int, ...]:

@@ -15,7 +15,7 @@ def nest_text(node: Node, nest: Nest) -> str:
 
 def label(node: Node) -> str:
     """A node's name, quoted if it could be taken for anything but a name."""
-    return node.name if node.name.isidentifier() or node.name == node.uid else repr(node.name)
+    return node.name if node.name.isidentifier() or node.given_name is None else repr(node.name)
 
 
 def _lines(nest: Nest, node: Node, statement: str, indent: str) -> Iterator[str]:

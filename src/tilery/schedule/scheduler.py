@@ -210,7 +210,7 @@ class Schedule:
         names = [node.name for node in self.graph.nodes.values()]
         labels = {
             node: repr(node.name)
-            if node.name != node.uid and names.count(node.name) == 1
+            if node.given_name is not None and names.count(node.name) == 1
             else f"list(backend.graph.nodes)[{list(self.graph.nodes).index(node.uid)}]"
             for node, _ in self._planned()
         }

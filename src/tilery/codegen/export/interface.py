@@ -1,8 +1,9 @@
 """An exported graph as C sees it: its symbol, its parameters, its header, and where its data lie."""
 
 import ctypes
-import ctypes.util
 import re
+import sys
+from functools import cache
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
@@ -25,6 +26,11 @@ _RESERVED = re.compile(
     r"main|(_|tilery_|TILERY_|omp_|GOMP_).*|.*_t|(.*_)?(float|u?int)\d+x\d+|NAN|INFINITY|NULL|EOF|FILE"
 )
 """By C, by OpenMP, and for the types and helpers of generated code."""
+_LOADER = """
+/* Names the weights' file, before the first call; else it is the .safetensors file beside the library.
+ * Returns 0, or -1 if it cannot be read, has other tensors, or comes too late. */
+int {name}_load(const char *path);
+"""
 
 
 @dataclass(frozen=True)
@@ -51,14 +57,24 @@ def check_symbol(name: str) -> None:
 
 def usable_symbol(text: str, fallback: str) -> str:
     name = re.sub(r"\W", "_", text[: MAX_SYMBOL_LENGTH // 2], flags=re.ASCII)
-    return name if name[:1].isalpha() and name not in _KEYWORDS else f"{fallback}_{name}".rstrip("_")
+    is_usable = name[:1].isalpha() and name not in _KEYWORDS and not _is_taken(name)
+    return name if is_usable else f"{fallback}_{name}".rstrip("_") + "_" * _is_taken(f"{fallback}_{name}")
 
 
 def check_name_is_free(name: str) -> None:
-    """A library that defined one of the C library's symbols would replace it for the whole process."""
-    libraries = [ctypes.CDLL(ctypes.util.find_library(library)) for library in ("c", "m")]
-    if _RESERVED.fullmatch(name) or any(hasattr(each, name) for each in libraries):
+    if _is_taken(name):
         raise CompileError(f"export: the name {name!r} is taken by C or by Tilery; give the graph another")
+
+
+def _is_taken(name: str) -> bool:
+    """A library that defined one of the C library's symbols would replace it for the whole process."""
+    return bool(_RESERVED.fullmatch(name)) or hasattr(_c_library(), name)
+
+
+@cache
+def _c_library() -> ctypes.CDLL:
+    """A search of the math library goes on to the C library."""
+    return ctypes.CDLL("libm.dylib" if sys.platform == "darwin" else "libm.so.6")
 
 
 def parameters(bundle: Bundle) -> list[tuple[str, str, Buffer]]:
@@ -86,7 +102,7 @@ def header_text(bundle: Bundle, threads: str, *, loads_weights: bool = False) ->
         cpu=bundle.target.cpu,
         parameters="\n".join(lines),
         threads=threads,
-        loads_weights=int(loads_weights),
+        loader=_LOADER.format(name=bundle.name) * loads_weights,
     )
 
 

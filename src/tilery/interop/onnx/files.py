@@ -15,10 +15,8 @@ from tilery.dtypes import DTYPES, Array, DType
 from tilery.errors import GraphError, UnsupportedModelError, brief
 from tilery.graph.types import TensorType
 from tilery.interop.onnx.folder import MAPPED_BYTES, OWN_FILE, Folder
+from tilery.interop.onnx.wire import without_large_tensors
 
-_LARGE_TENSOR = 1 << 12
-_PATH_TO_TENSORS, _RAW_DATA, _DELIMITED = (7, 5), 9, 2
-"""Field numbers: a model's graph, a graph's initializers, a tensor's bytes. And the wire type that all three have."""
 
 
 def dtype_of(code: int) -> DType:
@@ -45,7 +43,7 @@ class ModelFile:
         try:
             if len(content) < MAPPED_BYTES:
                 return onnx.ModelProto.FromString(content.tobytes())
-            return onnx.ModelProto.FromString(_without_large_tensors(content, 0, len(content), _PATH_TO_TENSORS))
+            return onnx.ModelProto.FromString(without_large_tensors(content, 0, len(content)))
         except (DecodeError, IndexError):
             raise GraphError("it is not an ONNX model, or is cut short") from None
 
@@ -95,47 +93,3 @@ def _declared(info: onnx.ValueInfoProto) -> TensorType:
     )
 
 
-def _without_large_tensors(content: Array, start: int, stop: int, path: tuple[int, ...]) -> bytes:
-    """That message, with references in place of the large tensors at the end of a path of fields."""
-    parts = []
-    for number, begin, body, end in _fields(content.data, start, stop):
-        if end - body < _LARGE_TENSOR or number != (path[0] if path else _RAW_DATA):
-            parts.append(content[begin:end].tobytes())
-        elif path:
-            inner = _without_large_tensors(content, body, end, path[1:])
-            parts += [_encoded(number << 3 | _DELIMITED), _encoded(len(inner)), inner]
-        else:
-            reference = onnx.TensorProto(data_location=onnx.TensorProto.EXTERNAL)
-            for key, value in (("location", OWN_FILE), ("offset", body), ("length", end - body)):
-                reference.external_data.add(key=key, value=str(value))
-            parts.append(reference.SerializeToString())
-    release_pages(content[start:stop])
-    return b"".join(parts)
-
-
-def _fields(content: memoryview, place: int, stop: int) -> Iterator[tuple[int, int, int, int]]:
-    """Each field's number, and where it begins, where its body begins, and where it ends."""
-    while place < stop:
-        tag, body = _decoded(content, place)
-        if tag & 7 in (0, _DELIMITED):
-            value, body = _decoded(content, body)
-            end = body + value * (tag & 7 == _DELIMITED)
-        else:
-            end = body + {1: 8, 5: 4}.get(tag & 7, stop)
-        if end > stop or tag < 8:
-            raise DecodeError
-        yield tag >> 3, place, body, end
-        place = end
-
-
-def _decoded(content: memoryview, place: int) -> tuple[int, int]:
-    value = 0
-    for digit in range(10):
-        value |= (content[place + digit] & 0x7F) << 7 * digit
-        if content[place + digit] < 0x80:
-            return value, place + digit + 1
-    raise DecodeError
-
-
-def _encoded(value: int) -> bytes:
-    return bytes([value]) if value < 0x80 else bytes([value & 0x7F | 0x80]) + _encoded(value >> 7)

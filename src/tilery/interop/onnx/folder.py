@@ -22,6 +22,8 @@ class _File:
     path: Path
     content: Array
     state: tuple[int, ...]
+    touched: int
+    """Unlike the time of modification, this cannot be set back."""
 
     @property
     def is_mapped(self) -> bool:
@@ -52,13 +54,13 @@ class Folder:
                     content = np.frombuffer(file.read(), np.uint8)
                 else:
                     content = map_bytes(file.fileno(), 0, status.st_size, read_only=True)
-            self._files[location] = _File(path, content, _state(status))
+            self._files[location] = _File(path, content, _state(status), status.st_ctime_ns)
         return self._files[location].content
 
     def fingerprint(self, location: str) -> object:
         """Changes when the file does. A small one can be rewritten within one tick of the clock, so it is hashed."""
         content, file = self.content(location), self._files[location]
-        return (str(file.path), file.state) if file.is_mapped else hashlib.sha256(content.data).hexdigest()
+        return (str(file.path), file.state, file.touched) if file.is_mapped else hashlib.sha256(content.data).hexdigest()
 
     def place_of(self, array: Array) -> tuple[str, int] | None:
         """The location and offset of a view of a mapped file."""

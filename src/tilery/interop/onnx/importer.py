@@ -50,6 +50,13 @@ def _keywords(name: str) -> frozenset[str]:
     return frozenset(each.name for each in parameters if each.kind in (each.KEYWORD_ONLY, each.POSITIONAL_OR_KEYWORD))
 
 
+def _ignored_attributes(schema: Any, given: Mapping[str, onnx.AttributeProto]) -> list[str]:
+    """Those that differ from their default, and that the table does not take."""
+    defaults = {name: each.default_value for name, each in schema.attributes.items()}
+    others = [name for name in given if name in defaults and name not in _keywords(schema.name)]
+    return [name for name in others if not defaults[name].type or _value(given[name]) != _value(defaults[name])]
+
+
 class Importer:
     def __init__(self, file: ModelFile) -> None:
         model = file.model
@@ -65,15 +72,19 @@ class Importer:
                 f"its opset is {self._opset}; those from {OPSETS[0]} to {OPSETS[-1]} are supported"
             )
         bodies = [self.file.model.graph.node, *(function.node for function in self._functions.values())]
-        missing = Counter(
-            f"{node.domain}.{node.op_type}".lstrip(".")
-            for body in bodies
-            for node in _all_nodes(body)
-            if not self._knows(node)
-        )
+        missing = Counter(lack for body in bodies for node in _all_nodes(body) for lack in self._lacks(node))
         if missing:
-            listed = ", ".join(f"{brief(name)} ({count}×)" for name, count in sorted(missing.items()))
+            listed = ", ".join(f"{lack} ({count}×)" for lack, count in sorted(missing.items()))
             raise UnsupportedModelError(f"it has unsupported operators: {listed}")
+
+    def _lacks(self, node: onnx.NodeProto) -> list[str]:
+        if not self._knows(node):
+            return [brief(f"{node.domain}.{node.op_type}".lstrip("."))]
+        if node.op_type not in OPERATORS or (node.domain, node.op_type, node.overload) in self._functions:
+            return []
+        given = {each.name: each for each in node.attribute if not each.ref_attr_name}
+        ignored = _ignored_attributes(_schema(node.op_type, self._opset), given)
+        return [f"{node.op_type!r} with the attribute {name!r}" for name in ignored]
 
     def _knows(self, node: onnx.NodeProto) -> bool:
         if (node.domain, node.op_type, node.overload) in self._functions:
@@ -114,7 +125,7 @@ class Importer:
             except UnsupportedModelError as problem:
                 raise UnsupportedModelError(f"{_label(node)}: {problem}") from None
             except (KernelError, ValueError, TypeError, LookupError, ArithmeticError, AttributeError) as problem:
-                raise GraphError(f"{_label(node)}: {problem}") from None  # also what invalid operands lead to
+                raise GraphError(f"{_label(node)}: {problem}") from problem  # also what invalid operands lead to
             scope.values.update((name, value) for name, value in zip(node.output, results, strict=False) if name)
         return [_lookup(name, scope) for name in outputs]
 
@@ -135,11 +146,9 @@ class Importer:
             return self._call(
                 _standard_function(schema, node, given, inputs, scope.opset), inputs, defaults | given, scope
             )
+        if ignored := _ignored_attributes(schema, given):
+            raise UnsupportedModelError(f"the attribute {ignored[0]!r} is not supported")
         accepted = _keywords(node.op_type)
-        if extra := [
-            name for name in given if name not in accepted and _value(given[name]) != _value(defaults.get(name))
-        ]:
-            raise UnsupportedModelError(f"the attribute {extra[0]!r} is not supported")
         wanted = max((place + 1 for place, name in enumerate(node.output) if name), default=1)
         keywords = {name: self._decoded(each) for name, each in (defaults | given).items()}
         keywords |= {"opset": scope.opset, "outputs": wanted, "name": node.name or node.output[0]}
@@ -246,7 +255,7 @@ def _finished(result: Any, name: str) -> Value:
         return O.constant(known(result), name)
     pending: list[Any] = [result]
     while pending:
-        if (node := pending.pop()).name == node.uid:
+        if (node := pending.pop()).given_name is None:
             node.name = name
             pending += node.sources
     return result

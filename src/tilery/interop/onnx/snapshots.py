@@ -18,7 +18,7 @@ def snapshot(graph: Graph, folder: Folder) -> bytes:
         (
             None if node.operator is SOURCE else (node.operator.name, dict(node.operator.attrs)),
             [places[source] for source in node.sources],
-            None if node.name == node.uid else node.name,
+            node.given_name,
             node.type,
             None if node.array is None else folder.place_of(node.array) or node.array.tobytes(),
         )

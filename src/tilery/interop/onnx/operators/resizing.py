@@ -19,9 +19,9 @@ _ROUNDINGS: dict[str, Callable[[Array], Array]] = {
 }
 
 
-def _sources(how: str, size: int, count: int, scale: float) -> Array:
-    """Where in the input each result lies."""
-    places = np.arange(count, dtype=np.float64)
+def _sources(how: str, size: int, count: int, scale: np.floating[Any]) -> Array:
+    """Where in the input each result lies, in the precision of `scale`."""
+    places = np.arange(count, dtype=scale.dtype)
     centres = (places + 0.5) / scale - 0.5
     exact = scale * size
     conventions: dict[str, Array] = {
@@ -30,7 +30,7 @@ def _sources(how: str, size: int, count: int, scale: float) -> Array:
         "pytorch_half_pixel": centres if count > 1 else np.zeros(count),
         "align_corners": places * (size - 1) / (count - 1) if count > 1 else np.zeros(count),
         "asymmetric": places / scale,
-        "tf_half_pixel_for_nn": centres + 0.5,
+        "tf_half_pixel_for_nn": (places + 0.5) / scale,
     }
     return conventions[how]
 
@@ -58,11 +58,13 @@ def _resize(
     result = x if mode == "nearest" else widened(x)
     for place, axis in enumerate(position(axis, rank) for axis in integers(axes, range(rank))):
         size = shape(x)[axis]
-        scale = counts[place] / size if counts else float(known(scales)[place])
+        # Which entry is the nearest depends on rounding, and torch and ONNX Runtime round to float32.
+        scale = np.float32(counts[place] / size if counts else known(scales)[place])
         count = counts[place] if counts else int(scale * size)
         if (count, scale) == (size, 1):
             continue
-        sources = _sources(coordinate_transformation_mode, size, count, scale)
+        precise = np.float64(count / size if counts else scale)
+        sources = _sources(coordinate_transformation_mode, size, count, scale if mode == "nearest" else precise)
         if mode == "nearest":
             result = taken(result, axis, _ROUNDINGS[nearest_mode](sources).clip(0, size - 1).astype(np.int64))
             continue

@@ -88,7 +88,7 @@ def _flatten(x: Any, *, axis: int) -> Any:
 @operator("Squeeze")
 def _squeeze(x: Any, axes: Any = None) -> Any:
     ones = [axis for axis, size in enumerate(shape(x)) if size == 1]
-    dropped = {position(axis, len(shape(x))) for axis in integers(axes, ones)}
+    dropped = {position(axis, len(shape(x))) for axis in integers(axes) or ones}
     if not dropped.issubset(ones):
         raise GraphError(f"the axes {sorted(dropped)} of {shape(x)} are not all of size 1")
     return _rearranged(x, [size for axis, size in enumerate(shape(x)) if axis not in dropped])

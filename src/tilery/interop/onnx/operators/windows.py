@@ -47,7 +47,9 @@ def _slides(
             low, high = sorted((total // 2, total - total // 2), reverse=auto_pad == "SAME_LOWER")
         slack = size + low + high - reach
         count = slack // stride + 1
-        count += bool(ceil_mode and auto_pad == "NOTSET" and slack % stride and count * stride < size + low)
+        if ceil_mode and slack % stride and count * stride < size + low:
+            require(auto_pad != "VALID", "ceil_mode with auto_pad=VALID, on which runtimes disagree,")
+            count += auto_pad == "NOTSET"
         if count < 1 or min(low, high) < 0:
             raise GraphError(f"a window of {reach} does not fit a size of {size} with the pads {low} and {high}")
         slides.append(_Slide(size, taps, stride, dilation, low, high, count))
@@ -123,6 +125,7 @@ def _conv_transpose(
         low, count = margins[axis], full - margins[axis] - margins[rank + axis]
         if output_shape or auto_pad.startswith("SAME"):
             count = output_shape[axis - rank] if output_shape else size * step
+            require(bool(output_shape) or count <= full, "auto_pad with a stride that is longer than the window")
             low = max(0, (full - count) // 2 if auto_pad == "SAME_UPPER" else full - count - (full - count) // 2)
         slides.append(_Slide(count + reach - 1, taps, 1, gap, 0, 0, count))
         leads.append(reach - 1 - low)
