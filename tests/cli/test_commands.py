@@ -37,6 +37,21 @@ def test_run_takes_fortran_order_and_big_endian_files_and_may_replace_one(tilery
     np.testing.assert_array_equal(np.load("a.npy"), A @ B)
 
 
+def test_tune_and_then_use_the_result(tilery, monkeypatch, tmp_path):
+    monkeypatch.setenv("TILERY_TUNING_DB", str(tmp_path / "tuning.sqlite"))
+    code, output = tilery("tune matmul:5x4x3 --trials 2 -o best.json --plot run.svg")
+    assert code == 0 and "trial 1, best so far" in output and "2 trials" in output
+    assert "Roofline" in (tmp_path / "run.svg").read_text()
+    assert "2 from other runs" in tilery("tune matmul:5x4x3 --trials 1")[1]
+    assert "tuned: " in tilery("explain matmul:5x4x3")[1]
+    assert "tuned: " not in tilery("explain matmul:5x4x3 --untuned")[1]
+    assert tilery("run matmul:5x4x3 a.npy b.npy -o c.npy --schedule best.json")[0] == 0
+    np.testing.assert_array_equal(np.load("c.npy"), A @ B)
+    for options, says in [("--plot run.txt", "must end in"), ("--seconds 0", "above 0"), ("--search x", "guided")]:
+        code, output = tilery(f"tune matmul:5x4x3 {options}")
+        assert code != 0 and says in output
+
+
 def test_run_a_graph_file_with_symbolic_sizes_and_two_outputs(tilery):
     with O.graph() as builder:
         x = O.tensor(("N", 3), "float32")

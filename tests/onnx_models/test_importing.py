@@ -1,10 +1,11 @@
+import ctypes
 import os
 import re
 
 import numpy as np
 import onnx
 import pytest
-from support.harness import normal, python
+from support.harness import normal, program, python
 from support.models import assert_agrees, model_of, saved
 
 import tilery
@@ -40,9 +41,42 @@ def test_scatters(is_constant):
     assert_agrees(model_of(text, **(tables if is_constant else {})), *inputs, tolerance=0)
 
 
+@pytest.mark.parametrize(("size", "scale", "count"), [(10, 1.2, None), (10, 0.7, None), (28, None, 36), (14, None, 46)])
+def test_nearest_neighbours_are_rounded_as_in_float32(size, scale, count):
+    how = 'mode="nearest", coordinate_transformation_mode="asymmetric", nearest_mode="floor"'
+    wanted = np.array([1, 1, 1, scale], "float32") if scale else np.array([1, 1, 1, count])
+    text = f"(float[1,1,1,{size}] x) => (float[1,1,1,n] y) {{ y = Resize<{how}>(x, , {', ' * (not scale)}wanted) }}"
+    assert_agrees(model_of(text, wanted=wanted), normal((1, 1, 1, size)), tolerance=0)
+
+
+def test_squeezing_with_an_empty_list_of_axes_drops_every_one():
+    model = model_of("(float[1,3,1] x) => (float[3] y) { y = Squeeze(x, axes) }", axes=np.zeros(0, "int64"))
+    assert_agrees(model, normal((1, 3, 1)))
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        'MaxPool<kernel_shape=[2], strides=[2], ceil_mode=1, auto_pad="VALID">(x)',
+        'ConvTranspose<strides=[3], auto_pad="SAME_UPPER">(x, w)',
+    ],
+)
+def test_corners_on_which_runtimes_disagree_are_refused(call):
+    with pytest.raises(tilery.UnsupportedModelError, match="auto_pad"):
+        tilery.from_onnx(model_of(f"(float[1,1,5] x) => (float[1,1,n] y) {{ y = {call} }}", w=normal((1, 1, 2))))
+
+
 def test_unsupported_operators_are_all_listed():
     text = "(float[4] x) => (float y) { a = NonZero(x)  b = Unique(x)  c = NonZero(b)  y = my.Thing(c) }"
     with pytest.raises(tilery.UnsupportedModelError, match=r"'NonZero' \(2×\), 'Unique' \(1×\), 'my.Thing' \(1×\)"):
+        tilery.from_onnx(model_of(text))
+
+
+def test_unsupported_attributes_are_listed_with_them():
+    text = '(float[4] x, int64[1] i) => (float y) { a = ScatterElements<reduction="add">(x, i, x)  y = NonZero(a) }'
+    with pytest.raises(
+        tilery.UnsupportedModelError, match="'NonZero'.*'ScatterElements' with the attribute 'reduction'"
+    ):
         tilery.from_onnx(model_of(text))
 
 
@@ -90,6 +124,23 @@ def test_writing_over_the_file_changes_no_compiled_module(columns, tmp_path):
     if columns == LARGE:
         with pytest.raises(tilery.ArgumentError, match="has changed since it was imported"):
             module(x[:2])
+
+
+def test_new_weights_are_noticed_even_with_the_old_size_and_date(tmp_path):
+    w, x = normal((64, LARGE)), normal((3, 64))
+    assert_agrees(path := saved(model_of(LINEAR, w=w), tmp_path / "m.onnx"), x)
+    before = path.stat()
+    os.utime(saved(model_of(LINEAR, w=-w), path), ns=(before.st_atime_ns, before.st_mtime_ns))
+    assert_agrees(path, x)
+
+
+@pytest.mark.parametrize("stem", ["main", "exp", "3d-net"])
+def test_a_model_gets_a_name_that_c_can_use(stem, tmp_path):
+    program("cc")
+    graph = tilery.from_onnx(saved(model_of(LINEAR, w=normal((64, 8))), tmp_path / f"{stem}.onnx"), {"batch": 1})
+    assert graph.name == f"model_{stem.replace('-', '_')}"
+    tilery.compile(graph).export(tmp_path)
+    assert hasattr(ctypes.CDLL(str(tmp_path / f"{graph.name}.so")), graph.name)
 
 
 def test_a_cached_model_starts_without_parsing(tmp_path):

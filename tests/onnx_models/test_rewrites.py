@@ -66,6 +66,15 @@ def test_what_only_resembles_a_layer_keeps_its_meaning(body):
     assert_agrees(model_of(f"(float[8,8] x) => (float[8,8] y) {{ {body} }}", **weights), normal((8, 8)))
 
 
+def test_an_infinite_scale_stays_out_of_the_weights():
+    weights = {"w": normal((8, 2), seed=1), "one": np.float32(1), "gap": np.array([0, 2], "float32")}
+    model = model_of(
+        "(float[8,8] x) => (float[8,2] y) { s = MatMul(x, w)  r = Div(one, gap)  y = Mul(s, r) }", **weights
+    )
+    x = normal((8, 8))
+    np.testing.assert_allclose(tilery.compile(tilery.from_onnx(model))(x), x @ weights["w"] * [np.inf, 0.5], 1e-4)
+
+
 @pytest.mark.parametrize(("plane", "pads"), [((16, 16), (1, 1, 1, 1)), ((23, 18), (0, 2, 1, 0)), ((3, 70), (0,) * 4)])
 def test_winograd_keeps_its_error_bound(plane, pads):
     x, w = normal((2, 40, *plane)), normal((33, 40, 3, 3))

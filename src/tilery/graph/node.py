@@ -114,3 +114,11 @@ def ancestors(roots: Sequence[Node]) -> list[Node]:
         found |= fresh
         pending += fresh
     return sorted(found, key=lambda node: node.serial)
+
+
+def value_of(node: Node) -> Array:
+    """Of a node that depends on no input."""
+    values: dict[Node, Tensor] = {}
+    for each in ancestors([node]):
+        (values[each],) = each.forward([values[source] for source in each.sources])
+    return values[node].numpy()

@@ -6,7 +6,10 @@ After:   conv2d(x, w * scale) + (bias * scale + shift)
 
 from typing import Any
 
+import numpy as np
+
 from tilery.graph.builder import Value, apply, apply_operator
+from tilery.graph.node import value_of
 from tilery.rewrites.engine import Facts, either_way, operands, sizes, varies_only_along_last
 
 
@@ -17,6 +20,8 @@ def fold_scales(node: Value, facts: Facts) -> Value | None:
         if _is_channel_constant(constant, value, facts):
             product, bias = _product_and_bias(value, facts)
             if product is not None and node.operator.name == "mul":
+                if not _is_finite(constant):  # infinite terms of both signs would add up to NaN
+                    return None
                 scaled = _scaled(product, constant)
                 return scaled if bias is None else scaled + bias * constant
             if product is not None and bias is not None:
@@ -26,6 +31,10 @@ def fold_scales(node: Value, facts: Facts) -> Value | None:
 
 def _is_channel_constant(constant: Any, value: Any, facts: Facts) -> bool:
     return isinstance(value, Value) and facts.is_fixed(constant) and varies_only_along_last(constant, value)
+
+
+def _is_finite(constant: Any) -> bool:
+    return bool(np.isfinite(value_of(constant) if isinstance(constant, Value) else constant).all())
 
 
 def _product_and_bias(value: Value, facts: Facts) -> tuple[Value | None, Any]:

@@ -85,6 +85,7 @@ from tilery.tile.language.shapes import broadcast_to, concat, expand_dims, ravel
 from tilery.tile.launch import Kernel, jit
 from tilery.tile.locations import TensorLocation
 from tilery.tile.operators import operator
+from tilery.tile.tuning import TunedKernel, autotune
 from tilery.tile.values import GlobalAddress, GlobalTensor, LocalTensor, PlainValue
 
 if TYPE_CHECKING:  # inside a kernel such a parameter is its value
@@ -99,7 +100,8 @@ uint8, uint16, uint32, uint64 = dtypes.UINT8, dtypes.UINT16, dtypes.UINT32, dtyp
 bool_ = dtypes.BOOL
 
 __all__ = [
-    "jit", "Kernel", "operator", "ConstExpr", "GlobalAddress", "GlobalTensor", "LocalTensor", "PlainValue",
+    "jit", "Kernel", "operator", "autotune", "TunedKernel",
+    "ConstExpr", "GlobalAddress", "GlobalTensor", "LocalTensor", "PlainValue",
     "TensorLocation", "KernelError", "KernelTypeError", "KernelBoundsError", "KernelAssertionError",
     "float16", "bfloat16", "float32", "float64", "int8", "int16", "int32", "int64",
     "uint8", "uint16", "uint32", "uint64", "bool_",

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import os
 import sys
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from enum import Enum
@@ -70,6 +70,16 @@ class Kernel(TileFunction):
             blocks = config.whole_number(given, f"{self.python.__name__}: the number of blocks", 1, MAX_BLOCKS)
         return Launcher(self._launch, blocks)
 
+    @property
+    def runs_natively(self) -> bool:
+        """Whether a launch now would run machine code of its own."""
+        return not (_diversion.get() or self._interprets or config.interprets())
+
+    def bind(self, arguments: Sequence[Any], keywords: Mapping[str, Any]) -> tuple[Any, ...]:
+        """Hints for the hardware are dropped."""
+        kept = {name: each for name, each in keywords.items() if name in self.parameters or name not in _HARDWARE_HINTS}
+        return super().bind(arguments, kept)
+
     def _glance(self, given: Sequence[Any]) -> tuple[Any, ...]:
         array = np.ndarray
         seen = [each.dtype if (kind := type(each)) is array else kind for each in given]
@@ -79,7 +89,7 @@ class Kernel(TileFunction):
 
     def _launch(self, blocks: int, /, *given: Any, **keywords: Any) -> None:
         if keywords or len(given) != self._plain_count:
-            given = self.bind(given, self._without_hints(keywords))
+            given = self.bind(given, keywords)
         if self._ran_warm(blocks, given) or self._ran_warm(blocks, given := self._as_numpy(given)):
             return
         arguments = Arguments(self, given)
@@ -113,11 +123,6 @@ class Kernel(TileFunction):
             )
         except (TypeError, RuntimeError):
             return given
-
-    def _without_hints(self, keywords: dict[str, Any]) -> dict[str, Any]:
-        return {
-            name: value for name, value in keywords.items() if name in self.parameters or name not in _HARDWARE_HINTS
-        }
 
     def _specialised(
         self, arguments: Arguments, *, may_overlap: bool = False, only_checks: bool = False
@@ -179,7 +184,7 @@ class Kernel(TileFunction):
             interpret_blocks(self, blocks, arguments)
 
     def _for(self, given: Sequence[Any], keywords: dict[str, Any]) -> tuple[Specialisation, Arguments]:
-        arguments = Arguments(self, self.bind(given, self._without_hints(keywords)))
+        arguments = Arguments(self, self.bind(given, keywords))
         found = self._specialised(arguments)
         return self._specialised(arguments, may_overlap=True) if arguments.overlap(found.written) else found, arguments
 
@@ -203,6 +208,13 @@ class Kernel(TileFunction):
         """Its callers' tensors are unknown, so they may overlap."""
         arguments = self._for(given, keywords)[1]
         return self._specialised(arguments, may_overlap=True), arguments
+
+    def specialised_for_trial(self, given: Sequence[Any], keywords: dict[str, Any]) -> tuple[Specialisation, Arguments]:
+        """After all that comes before a launch: the checks, and moving tensors to the NPU."""
+        found, arguments = self._for(given, keywords)
+        self._checked(arguments)
+        with _on_device(arguments, []):
+            return found, arguments
 
 
 class Launcher(partial[None]):

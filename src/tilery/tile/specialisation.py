@@ -31,7 +31,7 @@ from tilery.tile.frontend.captures import Captures
 from tilery.tile.frontend.statements import record_launch
 from tilery.tile.function import TileFunction
 from tilery.tile.lower import Lowered, lower
-from tilery.tile.program import TileProgram
+from tilery.tile.program import TileProgram, buffers_read, places
 from tilery.tile.recorder import Recorder
 from tilery.tile.values import GlobalAddress, PlainValue
 
@@ -92,6 +92,13 @@ class Specialisation:
         self.program, self.is_whole = recorder.finish(), not recorder.has_skipped
         changed = {write.buffer for write in self.program.writes}
         self.written = [place for place, buffer in self._arrays.items() if buffer in changed]
+
+    @cached_property
+    def read(self) -> list[int]:
+        """The places of the arrays whose contents matter."""
+        buffers = {write.buffer for write in self.program.writes if write.atomic}
+        buffers.update(*(buffers_read(each.step) for each in places(self.program.steps)))
+        return [place for place, buffer in self._arrays.items() if buffer in buffers]
 
     @cached_property
     def needs(self) -> dict[str, Peak]:

@@ -16,6 +16,7 @@ MARGIN = 1.02
 """A smaller speedup is a tie."""
 FINALISTS = 4
 _TURN_SECONDS = 0.003
+_GRACE_SECONDS = 5
 _SCREENING = ((1, 0.6), (3, 0.97), (7, 0.0))
 """Rounds, and the speedup that earns the next ones."""
 SCREENING_ROUNDS = sum(rounds for rounds, _ in _SCREENING)
@@ -72,6 +73,11 @@ def is_win(ratios: Sequence[float]) -> bool:
 def seconds_for(turns: int, call_seconds: float) -> float:
     """About how long that many turns take."""
     return turns * max(call_seconds, 2 * _TURN_SECONDS)
+
+
+def time_limit(builds: int, expected_seconds: float) -> float:
+    """Several times what a job should take."""
+    return builds * _GRACE_SECONDS + 4 * expected_seconds
 
 
 def _turn_of(timer: Timer) -> Callable[[], float]:

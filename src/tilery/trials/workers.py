@@ -88,9 +88,8 @@ def perform(job: Job[Result]) -> Result | Failed:
         worker, is_sound = _take_worker(), False
         try:
             answer = worker.run(job)
-            is_sound = (
-                not isinstance(answer, Failed) or answer.status == "refused"
-            )  # wrong code may have written anywhere
+            # Wrong code may have written anywhere.
+            is_sound = not isinstance(answer, Failed) or answer.status == "refused"
             return answer
         finally:
             if is_sound:

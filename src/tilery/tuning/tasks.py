@@ -21,7 +21,6 @@ from tilery.tuning.space import Point, Space
 
 PREPARATION_SECONDS = 600
 """For interpreting a kernel, or for loading a model."""
-_GRACE_SECONDS = 5
 _MOST_REPEATS = 200
 """A search that proposes nothing new so often has nearly used up its space."""
 
@@ -86,9 +85,9 @@ class Task:
         return {"excerpt": self._excerpt, "target": self._target, "threads": self._target.threads, "limit": limit}
 
     def _limit(self, builds: int, turns: int) -> float:
-        """Several times what it should take, even in a new worker."""
+        """It holds even in a new worker."""
         expected = (1 + builds) * self._ready_seconds + contest.seconds_for(turns, self.default_seconds or 0)
-        return builds * _GRACE_SECONDS + 4 * expected
+        return contest.time_limit(builds, expected)
 
     def job(self, point: Point) -> jobs.Screening:
         return jobs.Screening(candidate=point.candidate, **self._terms(self._limit(1, 2 * contest.SCREENING_ROUNDS)))

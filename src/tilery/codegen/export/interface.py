@@ -3,9 +3,9 @@
 import ctypes
 import re
 import sys
-from functools import cache
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import cache
 
 from tilery.codegen.cache import Artifact
 from tilery.codegen.support import template

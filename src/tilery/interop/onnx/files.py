@@ -4,19 +4,16 @@ from __future__ import annotations
 
 import math
 import re
-from collections.abc import Iterator
 
 import numpy as np
 import onnx
 from google.protobuf.message import DecodeError
 
-from tilery.arrays.mapping import release_pages
 from tilery.dtypes import DTYPES, Array, DType
 from tilery.errors import GraphError, UnsupportedModelError, brief
 from tilery.graph.types import TensorType
 from tilery.interop.onnx.folder import MAPPED_BYTES, OWN_FILE, Folder
 from tilery.interop.onnx.wire import without_large_tensors
-
 
 
 def dtype_of(code: int) -> DType:
@@ -91,5 +88,3 @@ def _declared(info: onnx.ValueInfoProto) -> TensorType:
     return TensorType(
         sizes if tensor.HasField("shape") else None, dtype_of(tensor.elem_type) if tensor.elem_type else None
     )
-
-

@@ -60,7 +60,9 @@ class Folder:
     def fingerprint(self, location: str) -> object:
         """Changes when the file does. A small one can be rewritten within one tick of the clock, so it is hashed."""
         content, file = self.content(location), self._files[location]
-        return (str(file.path), file.state, file.touched) if file.is_mapped else hashlib.sha256(content.data).hexdigest()
+        return (
+            (str(file.path), file.state, file.touched) if file.is_mapped else hashlib.sha256(content.data).hexdigest()
+        )
 
     def place_of(self, array: Array) -> tuple[str, int] | None:
         """The location and offset of a view of a mapped file."""

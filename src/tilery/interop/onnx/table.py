@@ -13,7 +13,7 @@ import tilery.op as O
 from tilery.dtypes import Array, DType, as_dtype
 from tilery.errors import GraphError, UnsupportedModelError
 from tilery.graph.builder import Value
-from tilery.graph.node import Node, ancestors
+from tilery.graph.node import Node, ancestors, value_of
 
 Definition = TypeVar("Definition", bound=Callable[..., Any])
 
@@ -40,13 +40,9 @@ def known(value: Node) -> Array:
     """What must be known at compile time."""
     if value.array is not None:
         return value.array
-    nodes = ancestors([value])
-    if inputs := [node.name for node in nodes if node.is_input]:
+    if inputs := [node.name for node in ancestors([value]) if node.is_input]:
         raise NeedsValuesError(inputs)
-    values: dict[Node, Any] = {}
-    for node in nodes:
-        (values[node],) = node.forward([values[source] for source in node.sources])
-    return np.asarray(values[value])
+    return value_of(value)
 
 
 def integers(given: Any, default: Sequence[int] = ()) -> list[int]:

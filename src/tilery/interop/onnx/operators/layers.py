@@ -33,9 +33,7 @@ def _gemm(a: Any, b: Any, c: Any = None, *, alpha: float, beta: float, transA: i
 
 
 @operator("BatchNormalization")
-def _batch_norm(
-    x: Any, scale: Any, bias: Any, mean: Any, variance: Any, *, epsilon: float, momentum: float, name: str
-) -> Any:
+def _batch_norm(x: Any, scale: Any, bias: Any, mean: Any, variance: Any, *, epsilon: float, momentum: float) -> Any:
     given, wide = (scale, bias, mean, variance), dtype(x).arithmetic
     if all(each.array is not None for each in given):
         scale, bias, mean, variance = (each.array.astype(np.float64) for each in given)

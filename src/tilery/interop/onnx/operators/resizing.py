@@ -61,7 +61,7 @@ def _resize(
         # Which entry is the nearest depends on rounding, and torch and ONNX Runtime round to float32.
         scale = np.float32(counts[place] / size if counts else known(scales)[place])
         count = counts[place] if counts else int(scale * size)
-        if (count, scale) == (size, 1):
+        if count == size and scale == 1:
             continue
         precise = np.float64(count / size if counts else scale)
         sources = _sources(coordinate_transformation_mode, size, count, scale if mode == "nearest" else precise)

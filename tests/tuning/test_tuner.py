@@ -1,0 +1,183 @@
+"""`tune`, with real workers. No test depends on which schedule is really the fastest."""
+
+import signal
+import sqlite3
+from contextlib import closing
+from pathlib import Path
+
+import numpy as np
+import pytest
+from support.harness import check_module, finished, graph_of, integers, normal, python
+from support.models import assert_agrees, model_of
+from support.saboteurs import Rigged, Sabotage
+
+import tilery
+import tilery.op as O
+from tilery.backends.llvm import Backend
+from tilery.trials.database import Database
+from tilery.trials.setting import Setting
+
+A, B = integers((37, 29)), integers((29, 53))
+TUNE = """
+    import tilery, tilery.op as O
+    with O.graph("product") as builder:
+        O.matmul(O.tensor((37, 29), "float32"), O.tensor((29, 53), "float32"))
+    tilery.set_num_threads(3)
+    tilery.tune(builder.graph, {}, search="exhaustive", on_trial=lambda trial, _: print(trial.choices, flush=True))
+"""
+
+
+def product():
+    return graph_of(O.matmul, A, B)
+
+
+def test_a_run_gives_a_schedule_that_can_be_stored():
+    result = tilery.tune(graph := product(), trials=4)
+    assert [trial.status for trial in result.trials] == ["ok"] * 4
+    assert result.speedup >= 1 and len(result.progress) == 5
+    schedule = tilery.Schedule.from_json(result.schedule.to_json(), Backend(graph))
+    check_module(tilery.compile(graph, schedule=schedule), [A, B], A @ B)
+    assert "tuned: " in tilery.compile(graph).explain()
+
+
+def test_compile_uses_the_winner_wherever_the_same_kernel_occurs(tmp_path):
+    default = tilery.compile(product()).assembly()
+    result = tilery.tune(graph := product(), 1, database=tmp_path / "team.sqlite", executor=Rigged(), search="random")
+    with O.graph("open") as builder:
+        O.matmul(O.tensor(("rows", 29), "float32", "renamed"), O.tensor((29, 53), "float32"))
+    for module in (tilery.compile(product()), tilery.compile(builder.graph).specialised([A, B])):
+        assert "tuned: 2.00 times as fast as the default schedule, after 1 trials" in module.explain()
+        check_module(module, [A, B], A @ B)
+    assert tilery.compile(graph).assembly() == tilery.compile(graph, schedule=result.schedule).assembly() != default
+    assert tilery.compile(graph, tuned=False).assembly() == default
+    assert "tuned" not in tilery.compile(graph_of(O.matmul, A[1:], B)).explain()
+
+
+def test_a_result_holds_for_its_thread_count_and_cpu_only(monkeypatch):
+    tilery.tune(product(), 1, executor=Rigged())
+    threads = tilery.get_num_threads()
+    tilery.set_num_threads(1)
+    try:
+        assert "tuned" not in tilery.compile(product()).explain()
+    finally:
+        tilery.set_num_threads(threads)
+    monkeypatch.setattr("tilery.trials.setting.this_cpu", lambda: "another")
+    assert "tuned" not in tilery.compile(product()).explain()
+
+
+def test_a_crash_a_hang_and_a_half_written_result_cost_one_trial_each():
+    result = tilery.tune(product(), 4, executor=Sabotage("crash", "hang", "half"))
+    assert [trial.status for trial in result.trials] == ["crashed", "timeout", "wrong", "ok"]
+    assert "Segmentation fault" in result.trials[0].message and "got nan" in result.trials[2].message
+    assert result.speedup < 20
+    check_module(tilery.compile(product()), [A, B], A @ B)
+
+
+def test_the_same_seed_tries_the_same_points(tmp_path):
+    runs = [
+        tilery.tune(product(), 5, None, seed, tmp_path / f"{run}.sqlite", Rigged(lambda candidate: 1.0)).trials
+        for run, seed in enumerate([1, 1, 2])
+    ]
+    assert runs[0] == runs[1] != runs[2]
+
+
+def test_it_stops_when_the_space_is_used_up():
+    graph = graph_of(lambda x: x + x, integers((3,)))
+    assert len(tilery.tune(graph, 10**6, executor=Rigged()).trials) < 50
+
+
+@pytest.mark.parametrize("stop", [signal.SIGKILL, signal.SIGINT])
+def test_a_stopped_run_keeps_its_trials_and_leaves_no_worker(stop):
+    process = python(TUNE.format(1000), wait=False)
+    seen = [process.stdout.readline().strip() for _ in range(3)]
+    process.send_signal(stop)
+    process.communicate(timeout=60)  # it ends only when the worker has let go of the pipe too
+    result = tilery.tune(product(), 2, search="exhaustive")
+    tried = [str(trial.choices) for trial in result.kernels[0].trials]
+    assert tried[:3] == seen and len(set(tried)) == len(tried) >= 5
+
+
+def test_two_tuners_share_a_file_and_repeat_no_trial():
+    lines = [
+        line for each in [python(TUNE.format(4), wait=False) for _ in range(2)] for line in finished(each).split("\n")
+    ]
+    assert len(set(lines)) == len(tilery.tune(product(), 0).kernels[0].trials) == 8
+
+
+def test_a_model_spends_its_trials_where_its_time_goes():
+    weights = {"w": normal((512, 512)), "v": normal((512, 4))}
+    text = """(float[128,512] x) => (float[128,4] y) {
+        a = MatMul(x, w)  b = MatMul(a, w)  c = MatMul(b, v)  y = Softmax(c)
+    }"""
+    graph = tilery.from_onnx(model := model_of(text, **weights))
+    result = tilery.tune(graph, 12, executor=Rigged(lambda candidate: 1.5))
+    shares, counts = zip(*((each.share, len(each.trials)) for each in result.kernels), strict=True)
+    assert sum(counts) == 12 and abs(counts[0] - 12 * shares[0]) <= 3
+    x = normal((128, 512)) / 512
+    assert_agrees(model, x, module=tilery.compile(graph, schedule=result.schedule))
+    assert "tuned: " in assert_agrees(model, x).explain()
+
+
+@pytest.mark.parametrize(
+    ("arguments", "says"),
+    [
+        ({"trials": -1}, "trials"),
+        ({"trials": 1.5}, "trials"),
+        ({"seconds": float("nan")}, "seconds"),
+        ({"seed": "x"}, "seed"),
+        ({"database": 3}, "database"),
+        ({"executor": "ray"}, "executor"),
+        ({"search": "best"}, "guided"),
+    ],
+)
+def test_bad_arguments(arguments, says, database):
+    with pytest.raises(tilery.ArgumentError, match=says):
+        tilery.tune(product(), **arguments)
+    assert not database.exists()
+
+
+def test_open_sizes_are_refused():
+    with O.graph("open") as builder:
+        O.relu(O.tensor(("n",), "float32"))
+    with pytest.raises(tilery.ArgumentError, match="specialised"):
+        tilery.tune(builder.graph)
+
+
+def execute(path, statement):
+    with closing(sqlite3.connect(path, isolation_level=None)) as connection:
+        return connection.execute(statement).fetchall()
+
+
+@pytest.mark.parametrize("says", ["not a database", "another program's", "format version 99"])
+def test_a_file_that_cannot_be_used_is_left_alone(says, database):
+    if says == "not a database":
+        database.write_text("notes" * 100)
+    elif says == "another program's":
+        execute(database, "CREATE TABLE notes (text)")
+    else:
+        Database(database, Setting("", 1, "")).create()
+        execute(database, "PRAGMA user_version = 99")
+    before = database.read_bytes()
+    with pytest.raises(tilery.TuningError, match=says):
+        tilery.tune(product(), 1)
+    with pytest.warns(UserWarning, match=says):
+        np.testing.assert_array_equal(tilery.compile(product())(A, B), A @ B)
+    assert database.read_bytes() == before
+
+
+@pytest.mark.parametrize("candidate", ["{", "[]", '{"root": 3}'])
+def test_a_damaged_winner_gives_way_to_the_default(candidate, database):
+    tilery.tune(product(), 1, executor=Rigged())
+    execute(database, f"UPDATE winners SET candidate = '{candidate}'")
+    with pytest.warns(UserWarning, match="default schedules"):
+        np.testing.assert_array_equal(tilery.compile(product())(A, B), A @ B)
+    assert tilery.tune(product(), 0).speedup >= 1
+
+
+def test_the_sample_of_format_1_opens(database):
+    database.write_bytes((Path(__file__).parent.parent / "data" / "tuning_v1.sqlite").read_bytes())
+    ((key, *setting),) = execute(database, "SELECT computation, cpu, threads, compiler FROM winners")
+    sample = Database(database, Setting(*setting))
+    assert [trial.status for trial in sample.trials(key)] == ["crashed", "ok", "ok"]
+    # On this machine, what has won there is the first thing to try.
+    assert tilery.tune(product(), 1).trials[0].choices == sample.winners([key])[key].choices
