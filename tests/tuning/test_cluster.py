@@ -3,6 +3,7 @@
 import itertools
 import os
 import signal
+import socket
 import time
 
 import pytest
@@ -33,7 +34,6 @@ def test_a_cluster(monkeypatch):
                 return super().submit(lambda: os.kill(os.getpid(), signal.SIGKILL))
             return super().submit(function, *arguments)
 
-    monkeypatch.setenv("RAY_USAGE_STATS_ENABLED", "0")
     node = {"num_cpus": 2, "object_store_memory": 80 << 20, "node_ip_address": "127.0.0.1"}
     cluster = Cluster(initialize_head=True, head_node_args=node | {"include_dashboard": False})
     try:
@@ -56,3 +56,10 @@ def test_a_cluster(monkeypatch):
                 RayExecutor(cluster.address)
     finally:
         cluster.shutdown()
+
+
+def test_an_address_where_nothing_listens():
+    with socket.socket() as silent:
+        silent.bind(("127.0.0.1", 0))
+        with pytest.raises(tilery.TuningError, match="cannot reach a Ray cluster"):
+            RayExecutor(f"127.0.0.1:{silent.getsockname()[1]}")

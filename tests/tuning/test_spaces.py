@@ -22,7 +22,7 @@ from tilery.tuning.space import Space
 
 def distances(a, b):
     k = O.reduce_axis(a.shape[1], "k")
-    return O.compute((a.shape[0], b.shape[0]), lambda i, j: O.sum(O.abs(a[i, k] - b[j, k]), k))
+    return O.compute((a.shape[0], b.shape[0]), lambda i, j: O.sum(abs(a[i, k] - b[j, k]), k))
 
 
 def convolved(x, w, stride=1, groups=1):

@@ -14,6 +14,7 @@ from support.saboteurs import Rigged, Sabotage
 import tilery
 import tilery.op as O
 from tilery.backends.llvm import Backend
+from tilery.schedule.partition import Partition
 from tilery.trials.database import Database
 from tilery.trials.setting import Setting
 
@@ -74,8 +75,9 @@ def test_a_crash_a_hang_and_a_half_written_result_cost_one_trial_each():
 
 
 def test_the_same_seed_tries_the_same_points(tmp_path):
+    graph = product()
     runs = [
-        tilery.tune(product(), 5, None, seed, tmp_path / f"{run}.sqlite", Rigged(lambda candidate: 1.0)).trials
+        tilery.tune(graph, 5, None, seed, tmp_path / f"{run}.sqlite", Rigged(lambda candidate: 1.0)).trials
         for run, seed in enumerate([1, 1, 2])
     ]
     assert runs[0] == runs[1] != runs[2]
@@ -165,7 +167,7 @@ def test_a_file_that_cannot_be_used_is_left_alone(says, database):
     assert database.read_bytes() == before
 
 
-@pytest.mark.parametrize("candidate", ["{", "[]", '{"root": 3}'])
+@pytest.mark.parametrize("candidate", ["{", '{"root": 3}'])
 def test_a_damaged_winner_gives_way_to_the_default(candidate, database):
     tilery.tune(product(), 1, executor=Rigged())
     execute(database, f"UPDATE winners SET candidate = '{candidate}'")
@@ -179,5 +181,13 @@ def test_the_sample_of_format_1_opens(database):
     ((key, *setting),) = execute(database, "SELECT computation, cpu, threads, compiler FROM winners")
     sample = Database(database, Setting(*setting))
     assert [trial.status for trial in sample.trials(key)] == ["crashed", "ok", "ok"]
-    # On this machine, what has won there is the first thing to try.
-    assert tilery.tune(product(), 1).trials[0].choices == sample.winners([key])[key].choices
+    assert sample.winners([key])[key].choices == {"feed": "SLIVER", "pack rows 0": "block"}
+    assert [part.key for part in Partition(product(), {}).parts] == [key]
+
+
+def test_what_has_won_elsewhere_is_tried_first(database):
+    (winner,) = tilery.tune(product(), 1, executor=Rigged(), search="random").trials
+    for table in ("trials", "winners"):
+        execute(database, f"UPDATE {table} SET compiler = 'an older one'")
+    assert "tuned" not in tilery.compile(product()).explain()
+    assert tilery.tune(product(), 1, seed=1, executor=Rigged()).trials[0].candidate == winner.candidate

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import queue
+import socket
 from collections.abc import Callable
 from concurrent.futures import Executor, Future, ThreadPoolExecutor
 from contextlib import suppress
 from typing import Any, TypeVar
+from urllib.parse import urlsplit
 
 from tilery import config
 from tilery.errors import TuningError
@@ -15,7 +17,7 @@ from tilery.tuning.extras import extra
 
 Result = TypeVar("Result")
 
-_PROBE_SECONDS = 60
+_KNOCK_SECONDS, _PROBE_SECONDS = 10, 60
 
 
 class RayExecutor(Executor):
@@ -30,6 +32,7 @@ class RayExecutor(Executor):
         self._connected = not ray.is_initialized()
         if self._connected:
             try:
+                _knock(address)
                 ray.init(address, logging_level="ERROR", log_to_driver=False)
             except (OSError, ValueError, RuntimeError) as problem:
                 raise TuningError(f"cannot reach a Ray cluster at {address!r}: {problem}") from None
@@ -104,6 +107,13 @@ class RayExecutor(Executor):
         self._threads.shutdown(wait)
         if self._connected:
             self._ray.shutdown()
+
+
+def _knock(address: str) -> None:
+    """Ray would go on trying a dead address for many minutes."""
+    parts = urlsplit(address if "//" in address else f"//{address}")
+    if parts.port is not None:
+        socket.create_connection((parts.hostname, parts.port), _KNOCK_SECONDS).close()
 
 
 def _call(function: Callable[..., Result], arguments: tuple[Any, ...], keywords: dict[str, Any]) -> Result:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import time
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import lru_cache, partial
 
@@ -104,7 +105,10 @@ class Final(Job[tuple[str | None, Timing]]):
 
     def run(self) -> tuple[str | None, Timing] | Failed:
         bench = _bench(self.excerpt, self.target)
-        built = {candidate: bench.built(candidate) for candidate in self.candidates}
+        built: dict[str, Executable] = {}
+        for candidate in self.candidates:
+            with suppress(ScheduleError):  # the last winner's row may have been damaged
+                built[candidate] = bench.built(candidate)
         right = [candidate for candidate, executable in built.items() if not bench.fault(executable)]
         place, timing = contest.final(bench.default, [bench.timer(built[candidate]) for candidate in right])
         # A race between threads may show only now and then.
