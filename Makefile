@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test lint bench clean
+.PHONY: demo test lint bench bench-metaschedule clean
 
 demo: $(VENV)/.core
 	$(BIN)/python examples/layers.py
@@ -19,6 +19,9 @@ lint: $(VENV)/.dev
 bench: $(VENV)/.bench
 	$(BIN)/python -m compileall -q src  # as installing a wheel does
 	$(BIN)/python -m benchmarks $(SUITES)
+
+bench-metaschedule: $(VENV)/.bench
+	$(BIN)/python -m benchmarks.metaschedule
 
 clean:
 	rm -rf $(VENV) build src/*.egg-info

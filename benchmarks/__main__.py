@@ -6,8 +6,8 @@ import numpy as np
 import threadpoolctl
 import torch
 
-from benchmarks import backends, convolution, gemm, models, npu, operators, overheads, sparse, tiles, weights
-from benchmarks.report import console
+from benchmarks import backends, convolution, gemm, models, npu, operators, overheads, sparse, tiles, tuning, weights
+from benchmarks.report import console, private_tuning_database
 from tilery.target import host
 
 SUITES = {
@@ -30,6 +30,7 @@ SUITES = {
     "spmm": sparse.spmm,
     "scatter": sparse.scatters,
     "training": sparse.training,
+    "tuning": tuning.against_defaults,
 }
 
 if unknown := [name for name in sys.argv[1:] if name not in SUITES]:
@@ -41,4 +42,5 @@ blas = [
 ]
 console.print(f"{host().cpu}; NumPy {np.__version__} with {', '.join(blas)}; torch {torch.__version__}")
 for name in sys.argv[1:] or SUITES:
-    SUITES[name]()
+    with private_tuning_database():
+        SUITES[name]()

@@ -4,7 +4,9 @@ import os
 import statistics
 import subprocess
 import sys
-from collections.abc import Callable, Iterable, Mapping
+import tempfile
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -47,6 +49,14 @@ def use_threads(count: int) -> None:
     tilery.set_num_threads(count)
     torch.set_num_threads(count)
     threadpoolctl.threadpool_limits(count, "blas")
+
+
+@contextmanager
+def private_tuning_database() -> Iterator[None]:
+    """So that what the user has tuned counts for nothing, and stays as it is."""
+    with tempfile.TemporaryDirectory() as folder:
+        os.environ["TILERY_TUNING_DB"] = f"{folder}/tuning.sqlite"
+        yield
 
 
 def in_new_process(code: str, **environment: str) -> list[float]:
