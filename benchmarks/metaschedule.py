@@ -1,4 +1,4 @@
-"""A minute of Tilery's tuner against five of TVM's MetaSchedule. It is apart from the suites, since it takes so long."""
+"""A minute of Tilery's tuner against five of TVM's MetaSchedule. It takes too long to be one of the suites."""
 
 import logging
 import os

@@ -139,7 +139,7 @@ def test_a_model_gets_a_name_that_c_can_use(stem, tmp_path):
     program("cc")
     graph = tilery.from_onnx(saved(model_of(LINEAR, w=normal((64, 8))), tmp_path / f"{stem}.onnx"), {"batch": 1})
     assert graph.name == f"model_{stem.replace('-', '_')}"
-    tilery.compile(graph).export(tmp_path)
+    tilery.compile(graph).export(tmp_path / graph.name)
     assert hasattr(ctypes.CDLL(str(tmp_path / f"{graph.name}.so")), graph.name)
 
 
