@@ -139,6 +139,8 @@ class _Contraction:
         is_shared = self._feed is _Feed.WEIGHTS and not any(operand.slides for operand in self._shape.broadcast)
         many = (_MANY_ROWS, vectors, range(1, 15)) if is_shared else (rows, vectors, heights)
         width = self._decide("vectors", choose_tile(sketch.target, *many, widths, most)[1], widths)
+        if width == 1:  # eight accumulators fill the FMA units, and more rows would run out of address registers
+            heights = heights[:8]
         height = choose_tile(sketch.target, rows, vectors, heights, [width], most)[0]
         fitting = range(1, min(rows, (sketch.target.vector_registers - 1) // width) + 1)
         return self._decide("rows", height, fitting), width * lanes
@@ -149,8 +151,9 @@ class _Contraction:
         taps = count(self._sketch.reductions) // size(self._deep)
         # Half of L1 holds a tile's rows while the panel streams past them. A convolution's taps overlap.
         terms, panel_bytes = target.l1_bytes // (16 * element) * min(taps, 3), target.l2_bytes * 5 // 8
-        if self._feed is _Feed.STREAMED:
-            terms = 24 if self._rows > 2 else 8  # rows in memory for the hardware prefetcher to follow
+        if self._feed is _Feed.STREAMED and not any(operand.slides for operand in self._shape.vectors):
+            # Rows in memory for the prefetcher to follow, which must not evict each other from L1.
+            terms = max(8, min(24 * (self._rows > 2), rows_without_conflict(size(self._shape.columns) * element)))
         elif self._feed is _Feed.SLIVER:
             terms = target.l1_bytes * 5 // 8 // (self._width * element)
         elif self._feed is _Feed.PANEL and self._rows <= _SOME_ROWS:
@@ -189,7 +192,8 @@ class _Contraction:
         self._pack(block, sliver, row_steps)
         self._buffer(outer[-1], middle[-1])
         # Without FMA, overlapping two steps leaves too few registers for their products.
-        overlap = size(summed[-1]) if size(summed[-1]) <= 4 else 1 + sketch.target.has_fma
+        steps = 1 if not sketch.target.has_fma else 4 if self._width <= sketch.lanes else 2
+        overlap = size(summed[-1]) if size(summed[-1]) <= 4 else steps
         sketch.unroll(unrolled | {terms[-1]: self._decide("unroll", overlap, (1, 2, 3, 4, 8))})
         sketch.vectorize([vector])
         for operand in shape.vectors if step else ():

@@ -10,7 +10,7 @@ from itertools import takewhile
 from tilery.compute import access
 from tilery.compute.definition import Axis, Reducer
 from tilery.ir.expressions import ceil_div
-from tilery.schedule.defaults.decisions import block_sizes
+from tilery.schedule.defaults.decisions import YES_OR_NO, block_sizes
 from tilery.schedule.defaults.sketch import Sketch, count, even_block, size
 
 _MOST_DOT_ROWS = 24
@@ -103,11 +103,14 @@ def schedule_columns(sketch: Sketch) -> None:
     cost = access.arithmetic_cost(sketch.resolved.value)
     accumulators = 2 if cost > 16 else registers // 2
     windows = [operand for operand in sketch.operands if operand.slides]
-    vectors = even_block(ceil_div(size(last), lanes), min(accumulators, 2 if windows and rows else 8))
+    is_stencil = sketch.decide("stencil", _is_stencil(sketch, cost), YES_OR_NO if windows and rows else ())
+    most_vectors = 1 if is_stencil else 2 if windows and rows else 8
+    vectors = even_block(ceil_div(size(last), lanes), min(accumulators, most_vectors))
     vectors = sketch.decide("vectors", vectors, range(1, min(ceil_div(size(last), lanes), registers - 2) + 1))
     tiles = {last: [vectors * lanes]}
     if rows:
-        usual = even_block(size(rows[-1]), min(8, accumulators // vectors)) if windows or vectors < 4 else 1
+        tallest = min(8, accumulators // vectors - is_stencil)
+        usual = even_block(size(rows[-1]), tallest) if windows or vectors < 4 else 1
         tiles[rows[-1]] = [sketch.decide("rows", usual, range(1, min(size(rows[-1]), (registers - 1) // vectors) + 1))]
     cycles = count(sketch.compute.axes) / min(lanes, size(last)) * (1 + cost / 2)
     tasks = sketch.tasks(sketch.parallel, tiles, cycles, working_set=sketch.input_bytes if windows else 0)
@@ -120,25 +123,35 @@ def schedule_columns(sketch: Sketch) -> None:
         steps.insert(-1, block)
     vector = tasks.inner[last][-1]
     sketch.arrange(tasks.parallel, [*steps, *terms, *unrolled, vector])
-    _pack_windows(sketch, [*(tasks.parallel or sketch.idle)[-1:], *steps], has_task=bool(tasks.parallel or sketch.idle))
-    sketch.unroll(unrolled | _unrolled_terms(sketch, terms))
+    task = (tasks.parallel or sketch.idle)[-1:]
+    _pack_windows(sketch, [*task, *steps], usual_level=0 if is_stencil else len(task))
+    sketch.unroll(unrolled | _unrolled_terms(sketch, terms, is_stencil))
     sketch.vectorize([vector])
     if len(terms) == 1:
         sketch.prefetch_inputs(terms[0], first)
 
 
-def _pack_windows(sketch: Sketch, loops: list[str], has_task: bool) -> None:
+def _is_stencil(sketch: Sketch, cost: int) -> bool:
+    """Whether the window is small enough to unroll. Neighbouring results then share their loads and masks."""
+    slides = len(sketch.parallel) > 1 and any(operand.slides for operand in sketch.operands)
+    is_small = len(sketch.reductions) <= 2 and all(size(axis) <= _MOST_TAPS for axis in sketch.reductions)
+    return slides and is_small and count(sketch.reductions) > 4 and cost <= 16
+
+
+def _pack_windows(sketch: Sketch, loops: list[str], usual_level: int) -> None:
     """A padded copy of a task's window spares every tap its mask."""
     padded = [operand for operand in sketch.operands if operand.slides and operand.is_padded]
-    if padded and (level := sketch.decide("pack level", int(has_task), range(len(loops) + 1))):
+    if padded and (level := sketch.decide("pack level", usual_level, range(len(loops) + 1))):
         for operand in padded:
             sketch.pack_at(loops[level - 1], operand.position)
 
 
-def _unrolled_terms(sketch: Sketch, terms: list[str]) -> dict[str, int]:
-    """Unrolled taps share their loads among the rows of the register tile."""
+def _unrolled_terms(sketch: Sketch, terms: list[str], is_stencil: bool) -> dict[str, int]:
     sizes = {axis.name: size(axis) for axis in sketch.reductions}
     taps = list(takewhile(lambda name: sizes.get(name, math.inf) <= _MOST_TAPS, reversed(terms)))[:2]
     if not taps:
         return {terms[-1]: sketch.decide("unroll", 1, (1, 2, 4, 8))}
-    return {name: sizes[name] for name in taps[: sketch.decide("unrolled taps", 0, range(len(taps) + 1))]}
+    return {
+        name: sizes[name]
+        for name in taps[: sketch.decide("unrolled taps", len(taps) * is_stencil, range(len(taps) + 1))]
+    }
