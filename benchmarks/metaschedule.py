@@ -18,7 +18,7 @@ from benchmarks import tuning
 from benchmarks.report import Call, Contest, compare, console, private_tuning_database, random
 from tilery.target import host
 
-THREADS, SECONDS = 2, 5 * tuning.SECONDS
+THREADS, SECONDS = 1, 5 * tuning.SECONDS
 
 
 def _matmul(a, b):
@@ -65,7 +65,7 @@ def _searched(name: str, arrays: list[np.ndarray], result: np.ndarray) -> Call:
     database = meta_schedule.database.MemoryDatabase()
     callbacks = [*meta_schedule.MeasureCallback.create("default"), _Deadline()]
     with tempfile.TemporaryDirectory() as folder, suppress(TimeoutError):
-        options = {"database": database, "measure_callbacks": callbacks, "num_tuning_cores": THREADS, "seed": 1}
+        options = {"database": database, "measure_callbacks": callbacks, "num_tuning_cores": "logical", "seed": 1}
         meta_schedule.tune_tir(function, target, folder, 1 << 20, **options)
     console.print(f"{name}: MetaSchedule made {len(database)} trials")
     built = tvm.compile(meta_schedule.tir_integration.compile_tir(database, function, target).mod, target).jit()["main"]
@@ -86,7 +86,7 @@ def _contests() -> Iterator[Contest]:
 
 
 if __name__ == "__main__":
-    os.environ |= {"TVM_NUM_THREADS": str(THREADS), "TVM_BIND_THREADS": "0"}  # binding would confine Tilery too
+    os.environ["TVM_NUM_THREADS"] = str(THREADS)
     logging.disable(logging.INFO)
     with private_tuning_database():
         compare(f"Against MetaSchedule of TVM {tvm.__version__}, given {SECONDS} s", _contests, [THREADS], rounds=41)

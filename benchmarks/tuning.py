@@ -58,4 +58,4 @@ def _contests() -> Iterator[Contest]:
 
 
 def against_defaults() -> None:
-    compare(f"Tuned for {SECONDS} s each", _contests, [2], rounds=41)
+    compare(f"Tuned for {SECONDS} s each", _contests, [1], rounds=41)
