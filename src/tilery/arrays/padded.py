@@ -64,6 +64,7 @@ def copy_with_padding(source: Ndarray, target: Ndarray, padding: Padding) -> Non
 
 
 def count_logical_elems(nd: Ndarray, padding: Padding = None) -> int:
+    """The number of elements, without the margins."""
     return interior(as_stored_array(nd, "count_logical_elems: nd"), padding, "count_logical_elems").size
 
 

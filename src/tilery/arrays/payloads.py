@@ -25,6 +25,8 @@ _MAX_OFFSET = (1 << 63) - 1
 
 
 class Ingestion(enum.Enum):
+    """How a payload became an array: as a view of the file, or as a copy."""
+
     MAPPED = "mapped"
     DECODED = "decoded"
 
@@ -63,6 +65,7 @@ def read_payload(nd: Ndarray, file: Any, nbytes: int, padding: Padding = None) -
 
 
 def mappable_file_region(dtype: Any, byte_offset: int, nbytes: int) -> bool:
+    """Whether the region is not empty, starts at a multiple of the element size, and the host is little-endian."""
     size = as_stored_dtype(dtype, "mappable_file_region").size
     return sys.byteorder == "little" and nbytes > 0 and byte_offset >= 0 and byte_offset % size == 0
 

@@ -92,4 +92,5 @@ def set_current_device(device: Device | str | None) -> None:
 
 
 def get_current_device() -> Device | None:
+    """What `set_current_device` chose, or None."""
     return _current

@@ -80,23 +80,27 @@ class Factories(ABC):
 
     @classmethod
     def zeros(cls, *size: Any, dtype: Any = None, device: str | None = None, out: Self | None = None) -> Self:
+        """The size is given as zeros(2, 3) or zeros((2, 3)). The default dtype is float32."""
         shape, element = cls._type("zeros", _given(size), dtype, device, out, FLOAT32)
         return cls(shape, element, device) if out is None else cls.full(shape, 0, out=out)
 
     @classmethod
     def zeros_like(cls, other: Any, dtype: Any = None, device: str | None = None, out: Self | None = None) -> Self:
+        """Zeros with the shape of a tensor or an array, and by default its dtype."""
         if not hasattr(other, "shape") or not hasattr(other, "dtype"):
             raise ArgumentError(f"zeros_like: expected a tensor or an array, got {type(other).__name__}")
         return cls.zeros(other.shape, dtype=other.dtype if dtype is None else dtype, device=device, out=out)
 
     @classmethod
     def ones(cls, *size: Any, dtype: Any = None, device: str | None = None, out: Self | None = None) -> Self:
+        """As `zeros`, with ones."""
         return cls.full(_given(size), 1, dtype=dtype, device=device, out=out)
 
     @classmethod
     def full(
         cls, size: Any, value: Any, *, dtype: Any = None, device: str | None = None, out: Self | None = None
     ) -> Self:
+        """The default dtype is float32, whatever the value."""
         shape, element = cls._type("full", size, dtype, device, out, FLOAT32)
         return cls._holding(np.broadcast_to(as_elements([value], element, "full: value")[0], shape), device, out)
 

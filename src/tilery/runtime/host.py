@@ -43,6 +43,8 @@ class KernelHandle:
 
 @dataclass(slots=True)
 class KernelResult:
+    """How a run went. A failed one has an `error`, which is raised unless `fail_on_error` is off."""
+
     npu_time: int
     """Nanoseconds in the kernel."""
     trace_config: TraceConfig | None = None
@@ -63,6 +65,8 @@ class _Carrier(NpuTensor):
 
 
 class HostRuntime(ABC):
+    """Loads kernels and runs them on tensors. A subclass supplies `device`, `load` and `run`."""
+
     @abstractmethod
     def device(self) -> Device: ...
 

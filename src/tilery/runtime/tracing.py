@@ -22,6 +22,12 @@ OVERFLOWED = 1 << 31
 
 @dataclass(frozen=True)
 class TraceConfig:
+    """How large a run's trace may be, and the file that it goes to.
+
+    `reuse_output_buffer` appends it to the last argument instead of giving it a buffer of its own.
+    `enable_ctrl_pkts` also asks each core whether it lost events.
+    """
+
     trace_size: int
     """In bytes. An event takes 16."""
     trace_file: str | os.PathLike[str] = "trace.txt"

@@ -48,6 +48,7 @@ def scatter_softmax(src: Tensor, index: Tensor, dim: int = -1, dim_size: int | N
 def scatter_log_softmax(
     src: Tensor, index: Tensor, dim: int = -1, eps: float = 1e-12, dim_size: int | None = None
 ) -> Tensor:
+    """The logarithm of `scatter_softmax`. `eps` is added to each group's sum of exponentials."""
     groups = _Groups("scatter_log_softmax", src, index, dim, None, dim_size)
     with groups.frame.quiet():
         centred = groups.centred()

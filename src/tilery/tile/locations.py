@@ -7,6 +7,8 @@ from tilery.errors import KernelError, KernelTypeError, brief
 
 
 class TensorLocation(Enum):
+    """A core's memories. Arithmetic works in UB; matmul reads L0A, L0B and a bias in BT, and writes L0C; L1 stages."""
+
     UB = "UB"
     L1 = "L1"
     L0A = "L0A"

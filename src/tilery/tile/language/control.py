@@ -84,6 +84,7 @@ def truth(value: Any) -> Expr:
 
 
 def static_assert(condition: Any, message: str = "") -> None:
+    """Stops the compilation unless the condition, which must be a constant, is true."""
     if isinstance(condition, Value):
         raise KernelError(f"static_assert: needs a constant, got {describe(condition)}; use device_assert")
     if not condition:

@@ -22,14 +22,17 @@ def full(
 
 
 def zeros(shape: Sequence[int], dtype: Any = FLOAT32, location: TensorLocation = TensorLocation.UB) -> LocalTensor:
+    """A tile of zeros."""
     return full(as_shape(shape, "zeros"), 0, as_tile_dtype(dtype, "zeros"), location)
 
 
 def full_like(x: LocalTensor, value: Any, dtype: Any = None) -> LocalTensor:
+    """A tile in UB with the shape of `x`, and by default its dtype."""
     return full(as_tile(x, "full_like: x").shape, value, x.dtype if dtype is None else dtype)
 
 
 def zeros_like(x: LocalTensor, dtype: Any = None) -> LocalTensor:
+    """As `full_like`, with zeros."""
     return full_like(as_tile(x, "zeros_like: x"), 0, dtype)
 
 

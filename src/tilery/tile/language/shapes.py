@@ -43,6 +43,7 @@ def reshape(x: LocalTensor, *shape: Any) -> LocalTensor:
 
 @method("flatten")
 def ravel(x: LocalTensor) -> LocalTensor:
+    """The elements along one axis, in row-major order."""
     return reshape(as_tile(x, "ravel: x"), -1)
 
 
@@ -79,6 +80,7 @@ def transpose(x: LocalTensor, *axes: Any) -> LocalTensor:
 
 @method()
 def broadcast_to(x: Any, *shape: Any) -> LocalTensor:
+    """Repeats a tile or a scalar to fill the shape, by NumPy's rules."""
     sizes = as_shape(listed(shape), "broadcast_to")
     if not isinstance(x, LocalTensor):
         return full(sizes, x)
