@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test lint bench bench-metaschedule clean
+.PHONY: demo test lint docs check-install bench bench-metaschedule clean
 
 demo: $(VENV)/.core
 	$(BIN)/python examples/layers.py
@@ -15,6 +15,12 @@ lint: $(VENV)/.dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy --strict src
 	$(BIN)/lint-imports
+
+docs: $(VENV)/.dev
+	$(BIN)/mkdocs build
+
+check-install: $(VENV)/.dev
+	.ci/check-install $(abspath $(BIN))/python
 
 bench: $(VENV)/.bench
 	$(BIN)/python -m compileall -q src  # as installing a wheel does

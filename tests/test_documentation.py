@@ -1,6 +1,5 @@
-"""Every Python snippet in the docs runs, and prints what the docs say; so does the pretrained example."""
+"""Every snippet in the docs runs, and prints what the docs say; so does the pretrained example."""
 
-import linecache
 import re
 import runpy
 import shutil
@@ -9,27 +8,22 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+from support import snippets
 from support.harness import skip_outside_ci
 
 import tilery
 
 ROOT = Path(__file__).parent.parent
-PAGES = [page for page in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))) if "```python" in page.read_text()]
+PAGES = [page for page in sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")]) if "```python" in page.read_text()]
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_a_pages_snippets_run_in_order(page, tmp_path, monkeypatch, capsys):
-    text, scope = page.read_text(), {"__name__": "__main__"}
-    if ".export(" in text and not shutil.which("cc"):
+def test_a_pages_snippets_run_in_order(page, tmp_path, monkeypatch):
+    if ".export(" in page.read_text() and not shutil.which("cc"):
         skip_outside_ci("export needs a C toolchain, and cc is not on PATH")
     monkeypatch.chdir(tmp_path)
-    for code, shown in re.findall(r"```python\n(.*?)```\n(?:\n```text\n(.*?)```)?", text, re.DOTALL):
-        cell = f"<{page.name} {len(code)}>"  # as in a notebook, kernels find their source here
-        monkeypatch.setitem(linecache.cache, cell, (len(code), None, code.splitlines(keepends=True), cell))
-        exec(compile(code, cell, "exec"), scope)
-        printed = capsys.readouterr().out
-        if shown:  # the lanes are those of the machine that the page was written on
-            assert re.sub(r"\d+ lanes", "", printed) == re.sub(r"\d+ lanes", "", shown)
+    monkeypatch.setenv("TILERY_TUNING_DB", str(tmp_path / "tuning.sqlite"))
+    snippets.follow(page)
 
 
 def test_the_manual_names_everything_public():

@@ -64,6 +64,11 @@ def choices(names: Iterable[object]) -> str:
     return ", ".join(map(repr, names)) or "none"
 
 
+def install_extra(name: str) -> str:
+    """The remedy for a missing optional package. Tilery's name would find something else on PyPI."""
+    return f"install the extra {name!r}: in Tilery's clone, run pip install '.[{name}]'"
+
+
 def brief(value: object, limit: int = 80) -> str:
     """Quotes a user's value in an error message, however large it is."""
     text = repr(value)

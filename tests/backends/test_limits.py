@@ -72,7 +72,7 @@ def test_tile_kernels_and_devices_need_llvm_or_c(name):
 
 
 @pytest.mark.parametrize(
-    ("name", "remedy"), [("c", "Install GCC or Clang"), ("mlir", "mlir-19-tools"), ("tvm", r"tilery\[tvm\]")]
+    ("name", "remedy"), [("c", "Install GCC or Clang"), ("mlir", "mlir-19-tools"), ("tvm", "extra 'tvm'")]
 )
 def test_a_missing_compiler_says_what_to_install(name, remedy, monkeypatch, tmp_path):
     def absent(package):

@@ -3,7 +3,7 @@
 from importlib import import_module
 from typing import Any
 
-from tilery.errors import TuningError
+from tilery.errors import TuningError, install_extra
 
 _EXTRAS = {
     "sklearn": ("tune", "the guided search needs scikit-learn, and search='random' does not"),
@@ -17,4 +17,4 @@ def extra(module: str) -> Any:
         return import_module(module)
     except ImportError:
         name, need = _EXTRAS[module.partition(".")[0]]
-        raise TuningError(f"{need}; install Tilery with the extra {name!r}: pip install '.[{name}]'") from None
+        raise TuningError(f"{need}; {install_extra(name)}") from None

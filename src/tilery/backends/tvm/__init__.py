@@ -5,7 +5,7 @@ from importlib import import_module, metadata
 
 from tilery.backends import backend
 from tilery.codegen.llvm.generator import LLVM
-from tilery.errors import CompileError
+from tilery.errors import CompileError, install_extra
 from tilery.graph.kernel import Kernel
 from tilery.graph.opaque import Host
 from tilery.ir.statements import Block
@@ -14,7 +14,7 @@ from tilery.schedule.translation import LOOP_PRIMITIVES, Translator
 
 __all__ = ["Backend"]
 
-_REMEDY = "install it with: pip install 'tilery[tvm]'"
+_REMEDY = install_extra("tvm")
 
 
 class _TvmTranslator(Translator):

@@ -3,12 +3,12 @@
 from importlib import import_module, util
 from typing import Any
 
-from tilery.errors import GraphError
+from tilery.errors import GraphError, install_extra
 
 __all__ = ["Backend"]
 
 if util.find_spec("onnx") is None:
-    raise GraphError("reading ONNX needs the onnx package; install it with: pip install 'tilery[onnx]'")
+    raise GraphError(f"reading ONNX needs the onnx package; {install_extra('onnx')}")
 
 
 def __getattr__(name: str) -> Any:
