@@ -1,4 +1,4 @@
-"""Follows a page of the docs in the current folder. As a script it needs only Tilery, so it can check an installation."""
+"""Follows a page of the docs in the current folder. It needs only Tilery, so it can check an installation."""
 
 import io
 import linecache
