@@ -12,9 +12,10 @@ from tilery.schedule.accumulate import Body, Lowering
 from tilery.schedule.cursor import Budget, Cursor
 from tilery.schedule.draft import Draft
 from tilery.schedule.mesh import Mesh
-from tilery.schedule.nest import Loop, Nest, resolve
+from tilery.schedule.nest import Loop, Nest
 from tilery.schedule.plan import Directive, Plan
 from tilery.schedule.prefetch import prefetches
+from tilery.schedule.resolution import resolve
 from tilery.schedule.shards import shard
 from tilery.schedule.staging import Stager
 from tilery.schedule.tails import Span

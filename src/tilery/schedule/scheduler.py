@@ -16,11 +16,12 @@ from tilery.graph.node import Node
 from tilery.graph.types import Dimension, dimension_of
 from tilery.schedule.draft import Draft, own_compute
 from tilery.schedule.files import plan_document, replay
-from tilery.schedule.nest import Nest, resolve
+from tilery.schedule.nest import Nest
 from tilery.schedule.plan import DEFAULT_ROOT, Directive, Plan
 from tilery.schedule.primitives import Primitives
 from tilery.schedule.printer import nest_text
 from tilery.schedule.program import lower_graph
+from tilery.schedule.resolution import resolve
 from tilery.schedule.translation import Translator
 from tilery.target import target_for
 
