@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from tilery.dtypes import Array
+from tilery.dtypes import Array, DType
 from tilery.errors import AllocationError
 from tilery.target import CACHE_LINE, KIB
 
@@ -29,6 +29,13 @@ def aligned_empty(shape: tuple[int, ...], dtype: np.dtype[Any], what: str, *, ze
         raise AllocationError(f"cannot allocate {nbytes:,} bytes for {what}") from None
     offset = -ctypes.addressof(ctypes.c_char.from_buffer(memory.data)) % CACHE_LINE
     return np.ndarray(shape, dtype, memory, offset)
+
+
+def new_result(shape: tuple[int, ...], dtype: DType, what: str = "a result", *, zeroed: bool = False) -> Array:
+    """For a kernel to fill. It starts on a cache line only if it is large."""
+    if math.prod(shape) * dtype.size >= WORTH_ALIGNING:
+        return aligned_empty(shape, dtype.numpy, what, zeroed=zeroed)
+    return np.zeros(shape, dtype.numpy) if zeroed else np.empty(shape, dtype.numpy)
 
 
 def aligned_copy(array: Array, what: str) -> Array:

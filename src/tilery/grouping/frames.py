@@ -19,8 +19,7 @@ from tilery.dtypes import DType, as_dtype
 from tilery.errors import ArgumentError
 from tilery.kernels.sparse import pointers, scatters, segments
 from tilery.kernels.sparse.arrays import check_range, dense, element_type
-from tilery.runtime.coherence import Region, Storage
-from tilery.runtime.sequencer import bring_to_device
+from tilery.runtime.coherence import Region, Storage, bring_to_device
 from tilery.runtime.tensors import NpuTensor
 from tilery.runtime.transport import EmulatedTransport
 
@@ -88,7 +87,7 @@ class _OnNpu(Frame):
         return super().take(value)
 
     def give(self, result: Any) -> Tensor:
-        storage = Storage(result.nbytes, EmulatedTransport.holding(bytes_of(dense(result))))
+        storage = Storage(result.nbytes, EmulatedTransport(bytes_of(dense(result))))
         return NpuTensor.over(Region(storage, 0, result.shape, as_dtype(result.dtype).numpy))
 
     def fill(self, out: Tensor, result: Any) -> Tensor:

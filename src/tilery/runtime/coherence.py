@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -177,3 +177,16 @@ class Region:
 
     def _view(self, memory: Array) -> Array:
         return np.ndarray(self.shape, self.dtype, memory, self.start)
+
+
+def bring_to_device(regions: Sequence[Region], written: Sequence[int]) -> list[Any]:
+    """What a kernel works on. Nothing moves until all is checked; after the run, mark those that are `written`."""
+    for region in regions:
+        if region.storage.needs_checks:
+            region.storage.check(region.start, region.stop, writes=any(regions[at] is region for at in written))
+    arrays = []
+    for region in regions:
+        if region.settled != ("npu", region.storage.version):
+            region.move("npu")
+        arrays.append(region.emulated)
+    return arrays

@@ -39,9 +39,6 @@ class Parameter:
         """A checked array itself if that can be used, else a copy that can."""
         if is_dense(array):
             return array if array.dtype is self.dtype.numpy else array.view(self.dtype.numpy)
-        return self.copy_of(array)
-
-    def copy_of(self, array: Array) -> Array:
         copy = self.empty()
         copy[...] = array
         return copy

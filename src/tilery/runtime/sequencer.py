@@ -7,11 +7,11 @@ from typing import Any
 
 import numpy as np
 
-from tilery.arrays.memory import bytes_of
-from tilery.dtypes import Array
+from tilery.arrays.memory import bytes_of, new_result
+from tilery.dtypes import UINT8, Array
 from tilery.errors import AllocationError, HostRuntimeError, KernelError
 from tilery.events import LOG_HEADER
-from tilery.runtime.coherence import Region, Storage
+from tilery.runtime.coherence import Region, Storage, bring_to_device
 from tilery.runtime.devices import get_current_device
 from tilery.runtime.executable import Executable
 from tilery.runtime.host import KernelResult, declared_argument
@@ -25,19 +25,6 @@ from tilery.runtime.transport import EmulatedTransport
 
 def single_launch(image: Image) -> list[Launch]:
     return [Launch(tuple(range(len(image.inputs) + len(image.outputs))))]
-
-
-def bring_to_device(regions: Sequence[Region], written: Sequence[int]) -> list[Any]:
-    """What a kernel works on. Nothing moves until all is checked; after the run, mark those that are `written`."""
-    for region in regions:
-        if region.storage.needs_checks:
-            region.storage.check(region.start, region.stop, writes=any(regions[at] is region for at in written))
-    arrays = []
-    for region in regions:
-        if region.settled != ("npu", region.storage.version):
-            region.move("npu")
-        arrays.append(region.emulated)
-    return arrays
 
 
 class Sequencer:
@@ -208,7 +195,8 @@ def _scalars(image: Image, launch: Launch) -> list[Any]:
 
 
 def _uninitialised(parameter: Parameter) -> NpuTensor:
-    storage = Storage(parameter.nbytes, EmulatedTransport(parameter.nbytes, zeroed=False))
+    nbytes = parameter.nbytes
+    storage = Storage(nbytes, EmulatedTransport(new_result((nbytes,), UINT8, "a tensor on the NPU")))
     return NpuTensor.over(Region(storage, 0, parameter.shape, parameter.dtype.numpy))
 
 

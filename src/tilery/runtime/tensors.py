@@ -12,10 +12,11 @@ import numpy as np
 from tilery.arrays.conversion import convert
 from tilery.arrays.elements import as_elements
 from tilery.arrays.interchange import as_stored_array
+from tilery.arrays.memory import aligned_empty
 from tilery.arrays.ndarray import Ndarray
 from tilery.arrays.shapes import Dims
 from tilery.config import as_integer
-from tilery.dtypes import UINT32, Array, as_stored_dtype
+from tilery.dtypes import UINT8, UINT32, Array, as_stored_dtype
 from tilery.errors import ArgumentError, brief
 from tilery.runtime.coherence import COHERENCE_GRANULE, Region, Storage
 from tilery.runtime.factories import Factories, as_shape, import_torch
@@ -50,7 +51,7 @@ class NpuTensor(Factories):
     @classmethod
     def make_transport(cls, nbytes: int) -> Transport | None:
         """What a subclass for other hardware replaces."""
-        return EmulatedTransport(nbytes)
+        return EmulatedTransport(aligned_empty((nbytes,), UINT8.numpy, "a tensor on the NPU", zeroed=True))
 
     @classmethod
     def over(cls, region: Region, base: NpuTensor | None = None) -> Self:

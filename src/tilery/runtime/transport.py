@@ -2,10 +2,7 @@
 
 from abc import ABC, abstractmethod
 
-import numpy as np
-
-from tilery.arrays.memory import WORTH_ALIGNING, aligned_empty
-from tilery.dtypes import UINT8, Array
+from tilery.dtypes import Array
 
 
 class Transport(ABC):
@@ -21,19 +18,10 @@ class Transport(ABC):
 
 
 class EmulatedTransport(Transport):
-    def __init__(self, nbytes: int, *, zeroed: bool = True) -> None:
-        """Memory that a kernel is about to fill need not be `zeroed`."""
-        if zeroed or nbytes >= WORTH_ALIGNING:
-            self.memory = aligned_empty((nbytes,), UINT8.numpy, "a tensor on the NPU", zeroed=zeroed)
-        else:
-            self.memory = np.empty(nbytes, UINT8.numpy)
+    """Takes over these bytes: zeros, or a kernel's result."""
 
-    @classmethod
-    def holding(cls, memory: Array) -> "EmulatedTransport":
-        """Takes over bytes that a kernel has filled."""
-        transport = cls(0, zeroed=False)
-        transport.memory = memory
-        return transport
+    def __init__(self, memory: Array) -> None:
+        self.memory = memory
 
     def push(self, host: Array, offset: int) -> None:
         self.memory[offset : offset + len(host)] = host

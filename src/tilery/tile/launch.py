@@ -22,9 +22,9 @@ from tilery.codegen.llvm.generator import LLVM
 from tilery.dtypes import DType
 from tilery.errors import ArgumentError, brief, choices
 from tilery.runtime import kernels
+from tilery.runtime.coherence import bring_to_device
 from tilery.runtime.devices import Device, as_device, get_current_device
 from tilery.runtime.native import notice_torch
-from tilery.runtime.sequencer import bring_to_device
 from tilery.runtime.tracing import TraceConfig
 from tilery.tile.arguments import Arguments
 from tilery.tile.capacity import check_capacity

@@ -1,12 +1,11 @@
-"""Allocates the sparse kernels' results, and finds what made one of their checks fail."""
+"""Prepares the sparse kernels' operands, and finds what made one of their checks fail."""
 
-import math
 from functools import cache
 from typing import Any
 
 import numpy as np
 
-from tilery.arrays.memory import WORTH_ALIGNING, aligned_copy, aligned_empty, is_dense
+from tilery.arrays.memory import aligned_copy, is_dense
 from tilery.dtypes import DTYPES, Array, DType
 from tilery.errors import ArgumentError, KernelBoundsError
 
@@ -16,12 +15,6 @@ def element_type(dtype: np.dtype[Any]) -> DType:
     if dtype.name not in DTYPES:
         raise ArgumentError(f"kernels do not calculate with {dtype}")
     return DTYPES[dtype.name]
-
-
-def new(shape: tuple[int, ...], dtype: DType, *, zeroed: bool = False) -> Array:
-    if math.prod(shape) * dtype.size >= WORTH_ALIGNING:
-        return aligned_empty(shape, dtype.numpy, "a result", zeroed=zeroed)
-    return np.zeros(shape, dtype.numpy) if zeroed else np.empty(shape, dtype.numpy)
 
 
 def dense(array: Any) -> Any:

@@ -3,9 +3,10 @@
 from typing import Any
 
 from tilery import tile
+from tilery.arrays.memory import new_result
 from tilery.dtypes import INT64, Array
 from tilery.errors import KernelError
-from tilery.kernels.sparse.arrays import check_range, dense, new
+from tilery.kernels.sparse.arrays import check_range, dense
 from tilery.kernels.sparse.reducers import entry
 
 _RUN = 8
@@ -66,7 +67,7 @@ def _sort(indices: Any, ptrs: Any, orders: Any, rows: int, edges: int) -> None:
 
 def expand_pointers(ptr: Array, edges: int) -> Array:
     """Each edge's row; for one that no row covers, the number of rows."""
-    index = new((len(ptr), edges), INT64)
+    index = new_result((len(ptr), edges), INT64)
     try:
         if len(ptr):
             _expand[len(ptr)](dense(ptr), index, ptr.shape[1] - 1, edges)
@@ -78,7 +79,7 @@ def expand_pointers(ptr: Array, edges: int) -> Array:
 
 def compress_indices(index: Array, rows: int) -> Array:
     """The pointers of a sorted index."""
-    ptr = new((len(index), rows + 1), INT64, zeroed=True)
+    ptr = new_result((len(index), rows + 1), INT64, zeroed=True)
     try:
         if len(index):
             _compress[len(index)](dense(index), ptr, rows, index.shape[1])
@@ -90,7 +91,7 @@ def compress_indices(index: Array, rows: int) -> Array:
 
 def sort_edges(index: Array, rows: int) -> tuple[Array, Array]:
     """For one batch: the pointers of the index once it is sorted, and the stable order that sorts it."""
-    ptr, order = new((rows + 1,), INT64, zeroed=True), new(index.shape, INT64)
+    ptr, order = new_result((rows + 1,), INT64, zeroed=True), new_result(index.shape, INT64)
     try:
         _sort[1](dense(index), ptr, order, rows, len(index))
     except KernelError:

@@ -8,10 +8,11 @@ from typing import Any
 import numpy as np
 
 from tilery import config, tile
+from tilery.arrays.memory import new_result
 from tilery.dtypes import INT32, INT64, Array, DType
 from tilery.errors import KernelError
 from tilery.ir.expressions import ceil_div
-from tilery.kernels.sparse.arrays import check_range, dense, element_type, new
+from tilery.kernels.sparse.arrays import check_range, dense, element_type
 from tilery.kernels.sparse.reducers import (
     AHEAD,
     EXTREMES,
@@ -169,7 +170,7 @@ def _elementwise(first: Any, second: Any, out: Any, size: int) -> None:
 
 
 def _sum_as(dtype: DType, first: Array, second: Array | None) -> Array:
-    out = new(first.shape, dtype)
+    out = new_result(first.shape, dtype)
     if out.size:
         _elementwise[ceil_div(out.size, _ELEMENTWISE_TILE)](dense(first), dense(second), out, out.size)
     return out
@@ -186,13 +187,13 @@ def scatter_rows(
     (batches, edges, width), dtype = src.shape, element_type(src.dtype)
     wide, shape, chunk = accumulator_dtype(dtype, reduce), (batches, rows, width), chunk_of(max(1, width))
     start = identity(wide, reduce)
-    totals, arg = new(shape, wide, zeroed=not start), new(shape, INT64) if with_arg else None
+    totals, arg = new_result(shape, wide, zeroed=not start), new_result(shape, INT64) if with_arg else None
     if not totals.size:
         check_range("index", index, rows)
-        return new(shape, dtype), arg
+        return new_result(shape, dtype), arg
     if start:
         totals.fill(start)
-    counts = new((batches, rows), INT64, zeroed=True) if reduce not in ("sum", "mul") else None
+    counts = new_result((batches, rows), INT64, zeroed=True) if reduce not in ("sum", "mul") else None
     can_share = width * wide.size >= CACHE_LINE  # for less, finding its edges would cost a thread more than all of them
     owners = (
         1 << max(1, config.thread_count() // batches).bit_length() - 1
@@ -217,7 +218,7 @@ def scatter_rows(
 def gather_rows(src: Array, index: Array, pads: bool) -> Array:
     """With `pads`, an index of one past the last row gives zeros."""
     (batches, rows, width), edges = src.shape, index.shape[1]
-    out, share = new((batches, edges, width), element_type(src.dtype)), max(1, _BLOCK_ELEMENTS // (width + 8))
+    out, share = new_result((batches, edges, width), element_type(src.dtype)), max(1, _BLOCK_ELEMENTS // (width + 8))
     if not out.size:
         check_range("index", index, rows + pads)
         return out

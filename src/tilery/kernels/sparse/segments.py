@@ -10,10 +10,11 @@ from typing import Any
 import numpy as np
 
 from tilery import tile
+from tilery.arrays.memory import new_result
 from tilery.dtypes import FLOAT32, INT32, INT64, Array, DType
 from tilery.errors import KernelError
 from tilery.ir.expressions import ceil_div
-from tilery.kernels.sparse.arrays import check_range, dense, element_type, new
+from tilery.kernels.sparse.arrays import check_range, dense, element_type
 from tilery.kernels.sparse.reducers import (
     AHEAD,
     accumulator_dtype,
@@ -261,8 +262,8 @@ def reduce_segments(
     values: Any = rhs if x is None else x
     batches, edges = (1, len(indices)) if indices is not None else values.shape[:2]
     rows, width, dtype = ptr.shape[1] - 1, values.shape[-1], element_type(values.dtype)
-    out = new((batches, rows, width), dtype)
-    arg = new(out.shape, INT64) if with_arg else None
+    out = new_result((batches, rows, width), dtype)
+    arg = new_result(out.shape, INT64) if with_arg else None
     if indices is not None and x is not None and len(x) and (not out.size or ptr[0, 0] or ptr[0, -1] != edges):
         check_range("indices", indices[None], len(x))  # the kernel will not read them all
     if not out.size:
