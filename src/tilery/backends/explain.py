@@ -14,6 +14,7 @@ from tilery.runtime.devices import Device
 from tilery.schedule.capacity import bytes_per_memory, live_buffers, peaks
 from tilery.schedule.lower import LoweredKernel
 from tilery.schedule.nest import Nest
+from tilery.schedule.plan import STAGING
 from tilery.schedule.printer import label, nest_text
 from tilery.schedule.shards import MESH_SPACE
 from tilery.schedule.tails import Span
@@ -124,7 +125,7 @@ def _why_slow(lowered: LoweredKernel) -> Iterator[str]:
         yield "not vectorised: " + (
             "its innermost loops have one iteration" if trivial else "its schedule has no vectorize"
         )
-    staged = {action["input_idx"] for name in ("pack_at", "fuse_producer_at") for action in lowered.plan.named(name)}
+    staged = {action["input_idx"] for name in STAGING for action in lowered.plan.named(name)}
     for axis in dict.fromkeys(loop.axis for loop in vectors):
         for place, source in enumerate(lowered.kernel.node.sources):
             reads = [lowered.kernel.resolve(load) for load in lowered.kernel.accesses(place)]

@@ -1,5 +1,7 @@
 """How a computation walks through memory."""
 
+from collections.abc import Collection
+
 from tilery.compute.definition import Axis
 from tilery.dtypes import INDEX
 from tilery.ir import build, linear, visit
@@ -23,6 +25,11 @@ def stride(offset: Expr, axis: Axis) -> int | None:
 def strides(value: Expr, axis: Axis) -> set[int | None]:
     """The steps along an axis of those loads in `value` that move with it."""
     return {stride(offset_of(load), axis) for load in visit.loads(value)} - {0}
+
+
+def slides(load: Load, axes: Collection[Axis]) -> bool:
+    """Whether an index adds several of the axes, as a convolution's h + r does."""
+    return any(len(index.reads.intersection(axes)) > 1 for index in load.indices)
 
 
 def is_affine(index: Expr) -> bool:

@@ -104,13 +104,20 @@ class Compute:
         return build.reindex(self.parallel_axes, extents(self.parallel_axes), self.shape)
 
     @property
+    def loads(self) -> list[Load]:
+        return visit.loads(self.value, self.epilogue)
+
+    @property
     def buffers(self) -> list[Buffer]:
         """What it reads, in an order that is the same in every process."""
-        return list(dict.fromkeys(load.buffer for load in visit.loads(self.value, self.epilogue)))
+        return list(dict.fromkeys(load.buffer for load in self.loads))
 
     @property
     def reduces_nothing(self) -> bool:
         return any(axis.extent == 0 for axis in self.reduction_axes)
+
+    def loads_of(self, buffer: Buffer) -> list[Load]:
+        return [load for load in self.loads if load.buffer is buffer]
 
     def finished(self, reduced: Expr) -> Expr:
         return visit.substitution({self.result: reduced})(self.epilogue)

@@ -12,7 +12,7 @@ from tilery.graph.node import Node
 from tilery.graph.opaque import OpaqueOperator
 from tilery.graph.types import buffer_for
 from tilery.ir import build, visit
-from tilery.ir.expressions import TRUE, Buffer, Load, static
+from tilery.ir.expressions import TRUE, Buffer, static
 
 MAX_FUSED_NODES = 64
 MAX_FUSED_OPERATIONS = 4096
@@ -42,13 +42,9 @@ def _reads_in_step(kernel: Kernel, tensor: Buffer) -> bool:
         compute.reducer is None
         and tensor.size == kernel.output.size
         and all(
-            load.mask is TRUE and access.same_offset(access.offset_of(load), own) for load in _loads(compute, tensor)
+            load.mask is TRUE and access.same_offset(access.offset_of(load), own) for load in compute.loads_of(tensor)
         )
     )
-
-
-def _loads(compute: Compute, tensor: Buffer) -> list[Load]:
-    return [load for load in visit.loads(compute.value, compute.epilogue) if load.buffer is tensor]
 
 
 def _reads_per_element(kernel: Kernel, tensor: Buffer) -> float:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Collection
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -57,8 +58,10 @@ class Kernel:
         return vector_lanes(value, target) * (1 if compute.reducer else interleaving(value))
 
     def accesses(self, operand: int) -> list[Load]:
-        loads = visit.loads(self.compute.value, self.compute.epilogue)
-        return [load for load in loads if load.buffer is self.operands[operand]]
+        return self.compute.loads_of(self.operands[operand])
+
+    def is_constant(self, operand: int, constants: Collection[Buffer]) -> bool:
+        return all(buffer in constants for buffer in self.sources[operand].buffers)
 
     def with_producer(self, producer: Kernel) -> Kernel:
         """Computes the producer's elements wherever they are read."""

@@ -13,7 +13,6 @@ from tilery.compute.definition import Compute
 from tilery.compute.evaluate import evaluate
 from tilery.errors import GraphError, brief, choices
 from tilery.graph.types import Dimension, Tensor, TensorType, buffer_for, dimension_of, type_of
-from tilery.ir import visit
 from tilery.ir.expressions import Buffer, Expr
 from tilery.ir.printer import expression_text
 
@@ -90,7 +89,7 @@ def operation_of(operator: Operator, types: Sequence[TensorType]) -> Operation:
     if operator.flat:
         compute = compute.collapsed(compute.axes)
     # An input that is read at several places is described by the first.
-    reads = {load.buffer: load.indices for load in reversed(visit.loads(compute.value, compute.epilogue))}
+    reads = {load.buffer: load.indices for load in reversed(compute.loads)}
 
     def texts(indices: Sequence[Expr]) -> tuple[str, ...]:
         return tuple(expression_text(index, compact=True) for index in indices)

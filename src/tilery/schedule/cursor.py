@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from tilery.compute.definition import Axis, Reader, guarded
 from tilery.errors import ScheduleError
@@ -57,6 +57,10 @@ class Cursor:
         """The start of loops over other axes, such as a copy's, at this point."""
         here = {axis: self.spans[axis] for axis in self.processors}
         return Cursor({**spans, **here}, unrolled=self.unrolled, processors=self.processors, running=self.running)
+
+    def reading(self, read: Expr, staged: Staged) -> "Cursor":
+        """From here on, that read comes from a staged buffer."""
+        return replace(self, staged={**self.staged, read: staged})
 
     def at(self, value: Expr) -> Expr:
         """`value` here: staged reads come from their buffers, and axes are at their origins."""

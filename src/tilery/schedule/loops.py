@@ -22,8 +22,7 @@ def walk(nest: Nest, cursor: Cursor, inside: Callable[[Loop | None, Nest, Cursor
     first = nest.loops[0]
     if first.kind == "parallel":
         group = nest.leading
-        rest = Nest(nest.loops[len(group) :], nest.segments)
-        return _parallel(group, cursor, lambda entered: inside(group[-1], rest, entered))
+        return _parallel(group, cursor, partial(inside, group[-1], nest.inside_leading))
     if first.processors:
         return _distributed(nest, cursor, partial(inside, first, nest.inner))
 

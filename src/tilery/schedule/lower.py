@@ -6,22 +6,20 @@ from dataclasses import dataclass, field, replace
 from tilery.errors import ScheduleError
 from tilery.graph.kernel import Kernel
 from tilery.ir import visit
-from tilery.ir.expressions import Buffer, Expr, static
+from tilery.ir.expressions import Buffer, Expr
 from tilery.ir.statements import Allocate, Block
 from tilery.schedule.accumulate import Body, Lowering
 from tilery.schedule.cursor import Budget, Cursor
 from tilery.schedule.draft import Draft
 from tilery.schedule.mesh import Mesh
 from tilery.schedule.nest import Loop, Nest
-from tilery.schedule.plan import Directive, Plan
+from tilery.schedule.plan import STAGING, Directive, Plan
 from tilery.schedule.prefetch import prefetches
 from tilery.schedule.resolution import resolve
 from tilery.schedule.shards import shard
 from tilery.schedule.staging import Stager
-from tilery.schedule.tails import Span
+from tilery.schedule.tails import Span, whole_spans
 from tilery.target import Target
-
-_STAGING = ("fuse_producer_at", "pack_at")
 
 
 @dataclass(frozen=True)
@@ -44,7 +42,7 @@ def lower_kernel(kernel: Kernel, plan: Plan, target: Target, constants: Collecti
         return LoweredKernel(kernel, plan, draft.mesh, nest, ())
     if any(axis.extent == 0 for axis in kernel.compute.axes):
         empty = replace(kernel, compute=kernel.compute.of_nothing(kernel.compute.parallel_axes))
-        plain = Nest(tuple(Loop(axis.name, axis, static(axis.extent)) for axis in empty.compute.axes))
+        plain = Nest(tuple(Loop.over(axis) for axis in empty.compute.axes))
         return LoweredKernel(kernel, plan, draft.mesh, nest, _KernelLowering(empty, Mesh(), lanes).body(plain))
     lowering = _KernelLowering(kernel, draft.mesh, lanes)
     packed, running = lowering.pack_constants(nest, constants)
@@ -55,7 +53,7 @@ class _KernelLowering:
     def __init__(self, kernel: Kernel, mesh: Mesh, lanes: int) -> None:
         self._kernel, self._mesh, self._lanes = kernel, mesh, lanes
         self._stager = Stager(kernel, Budget(), lanes)
-        spans = {axis: Span.whole(static(axis.extent)) for axis in kernel.compute.axes}
+        spans = whole_spans(kernel.compute.axes)
         self.start = Cursor(spans | dict.fromkeys(mesh.processors, Span.whole(1)), processors=mesh.processors)
 
     def pack_constants(self, nest: Nest, constants: Collection[Buffer]) -> tuple[dict[Buffer, Block], Nest]:
@@ -63,16 +61,16 @@ class _KernelLowering:
         packed = {}
         hoisted: dict[int, Directive] = {}
         sharded = {action["input_idx"] for loop in nest.all_loops() for action in loop.shards}
-        for action in (action for loop in nest.loops for action in loop.actions if action.name in _STAGING):
+        for action in (action for loop in nest.loops for action in loop.actions if action.name in STAGING):
             operand = action["input_idx"]
             reads = self._stager.reads(operand)
-            fixed = all(buffer in constants for buffer in self._kernel.sources[operand].buffers)
+            fixed = self._kernel.is_constant(operand, constants)
             if fixed and operand not in {*hoisted, *sharded} and all(len(visit.loads(read)) == 1 for read in reads):
                 hoisted[operand] = action
                 for read in reads:
                     fill, staged = self._stager.stage_in_slivers(read, action, nest, self.start)
                     packed[staged.buffer] = fill
-                    self.start = replace(self.start, staged={**self.start.staged, read: staged})
+                    self.start = self.start.reading(read, staged)
         done = list(map(id, hoisted.values()))
         loops = [
             replace(loop, actions=tuple(each for each in loop.actions if id(each) not in done)) for loop in nest.loops
@@ -114,7 +112,7 @@ class _KernelLowering:
         for read in self._stager.reads(action["input_idx"]):
             fill, staged = shard(self._stager, self._mesh, read, action, nest, cursor)
             block += (Allocate(staged.buffer), *fill)
-            cursor = replace(cursor, staged={**cursor.staged, read: staged})
+            cursor = cursor.reading(read, staged)
         return block, cursor
 
     def _around(self, loop: Loop, rest: Nest, cursor: Cursor, body: Body) -> Block:
@@ -124,9 +122,9 @@ class _KernelLowering:
             operand, output = action["input_idx"], self._kernel.output[self._kernel.compute.output_indices]
             reads = [output] if operand is None else self._stager.reads(operand)
             block += prefetches(action, reads, self._kernel, cursor)
-        for action in (action for name in _STAGING for action in loop.actions if action.name == name):
+        for action in (action for name in STAGING for action in loop.actions if action.name == name):
             for read in self._stager.reads(action["input_idx"]):
                 fill, staged = self._stager.stage(read, action, rest, cursor)
                 block += (Allocate(staged.buffer), *fill)
-                cursor = replace(cursor, staged={**cursor.staged, read: staged})
+                cursor = cursor.reading(read, staged)
         return block + body(cursor)

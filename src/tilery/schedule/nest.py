@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from itertools import takewhile
 
 from tilery.compute.definition import Axis
-from tilery.ir.expressions import ceil_div
+from tilery.ir.expressions import ceil_div, static
 from tilery.ir.statements import MAX_UNROLLED_VECTORS, LoopKind
 from tilery.schedule.plan import Directive
 
@@ -30,6 +30,11 @@ class Loop:
     """The mesh axes that it is distributed over."""
     shards: tuple[Directive, ...] = ()
     """The inputs that are sharded before it."""
+
+    @staticmethod
+    def over(axis: Axis, step: int = 1) -> Loop:
+        """A serial loop over all of an axis."""
+        return Loop(axis.name, axis, static(axis.extent), step)
 
     @property
     def is_shared(self) -> bool:
@@ -74,6 +79,10 @@ class Nest:
     def leading(self) -> tuple[Loop, ...]:
         """The first loop, with those that are collapsed with it."""
         return tuple(takewhile(lambda each: each.kind == "parallel", self.loops)) or self.loops[:1]
+
+    @property
+    def inside_leading(self) -> Nest:
+        return Nest(self.loops[len(self.leading) :], self.segments)
 
     @property
     def axes(self) -> set[Axis]:

@@ -52,7 +52,7 @@ class _Peeler:
                 parts = Segment("whole", axis, 0, whole, nest), Segment("tail", axis, whole, extent, nest)
                 return self._segments(Nest((), parts), outer)
             loops.append(replace(loop, extent=extent, step=step))
-        inner = self.nest(Nest(nest.loops[len(loops) :], nest.segments), extents)
+        inner = self.nest(nest.inside_leading, extents)
         return Nest((*loops, *inner.loops), inner.segments)
 
     def _segments(self, nest: Nest, extents: Mapping[Axis, int]) -> Nest:

@@ -9,6 +9,8 @@ from typing import Any
 from tilery.graph.fusion import Request
 
 DEFAULT_ROOT = "."
+STAGING = ("fuse_producer_at", "pack_at")
+"""The directives that bring an input into a buffer, in the order that one loop applies them."""
 
 
 @dataclass(frozen=True)

@@ -16,8 +16,8 @@ from tilery.schedule.layout import Layout
 from tilery.schedule.mesh import WHOLE, Mesh
 from tilery.schedule.nest import Loop, Nest
 from tilery.schedule.plan import Directive
-from tilery.schedule.staging import Stager, reach
-from tilery.schedule.tails import Span
+from tilery.schedule.staging import Stager, load_of, reach
+from tilery.schedule.tails import Span, whole_spans
 
 MESH_SPACE = "mesh"
 
@@ -26,15 +26,14 @@ def shard(
     stager: Stager, mesh: Mesh, read: Expr, action: Directive, nest: Nest, cursor: Cursor
 ) -> tuple[Block, Staged]:
     """The code that fills the memories with what `nest` reads, and how to read it there."""
-    load, outer = visit.loads(read)[-1], cursor.staged.get(read)
+    load, outer = load_of(read), cursor.staged.get(read)
     if outer is not None and outer.by_indices is None:
         raise ScheduleError(f"distributed_buffer_at: input {action['input_idx']} is packed further out; shard it first")
     cuts: Sequence[str] = action["memory_axes"]
     memories = {name: Axis(name, size) for name, size in mesh.memories.items()}
+    # An index from data may point anywhere.
     windows = [
-        Span.whole(max(1, static(size)))
-        if visit.loads(index)
-        else reach(index, cursor.spans)  # data may point anywhere
+        Span.whole(max(1, static(size))) if visit.loads(index) else reach(index, cursor.spans)
         for index, size in zip(load.indices, load.buffer.shape, strict=True)
     ]
     sizes = [
@@ -43,8 +42,8 @@ def shard(
     ]
     own = [Axis(f"{load.buffer.name}{place}", size) for place, size in enumerate(sizes)]
     axes = [*memories.values(), *own]
-    spans = {axis: Span.whole(static(axis.extent)) for axis in axes}
-    loops = [Loop(axis.name, axis, static(axis.extent)) for axis in axes]
+    spans = whole_spans(axes)
+    loops = [Loop.over(axis) for axis in axes]
     layout = Layout.of(f"{load.buffer.name}_shards", read.dtype, MESH_SPACE, loops, spans)
 
     def by_indices(indices: Sequence[Expr]) -> Expr:

@@ -21,7 +21,7 @@ from tilery.schedule.cursor import Budget, Cursor, Staged
 from tilery.schedule.layout import Layout, loops_over, space_of
 from tilery.schedule.nest import Loop, Nest
 from tilery.schedule.plan import Directive
-from tilery.schedule.tails import Span, Spans
+from tilery.schedule.tails import Span, Spans, whole_spans
 
 _WORTH_THREADS = 8192
 """Elements from which a copy outside the parallel loops is shared among the threads too."""
@@ -45,10 +45,10 @@ class Stager:
 
     def stage(self, read: Expr, directive: Directive, nest: Nest, cursor: Cursor) -> tuple[Block, Staged]:
         """The code that fills a buffer for `nest`, and how to read it there."""
-        load = read if isinstance(read, Load) else visit.loads(read)[-1]
+        load = load_of(read)
         moving = [axis for axis, span in cursor.spans.items() if axis in load.reads and max(span.sizes) > 1]
         outer = cursor.staged.get(read)
-        slides = any(len(index.reads.intersection(moving)) > 1 for index in load.indices)
+        slides = access.slides(load, moving)
         if slides and len(visit.loads(load)) == 1 and (outer is None or outer.by_indices is not None):
             return self._window(read, load, directive, nest, cursor)
         axes = [axis for axis in cursor.spans if axis in load.reads]
@@ -59,27 +59,23 @@ class Stager:
 
     def stage_in_slivers(self, read: Expr, directive: Directive, nest: Nest, cursor: Cursor) -> tuple[Block, Staged]:
         """A whole operand as [sliver][reduction][vector], whatever the cache tiles, so other sizes can share it."""
-        load, vector = read if isinstance(read, Load) else visit.loads(read)[-1], nest.loops[-1]
+        load, vector = load_of(read), nest.loops[-1]
         columns, width = vector.axis, vector.extent
         axes = [axis for axis in cursor.spans if axis in load.reads]
         is_aligned = all(each.step % width == 0 or each.trips == 1 for each in nest.loops[:-1] if each.axis is columns)
-        slides = any(len(index.reads.intersection(axes)) > 1 for index in load.indices)
+        slides = access.slides(load, axes)
         if vector.kind != "vector" or columns not in axes or columns.reduces or slides or not is_aligned:
             return self.stage(read, directive, nest, cursor)
-        plain = [
-            Loop(axis.name, axis, static(axis.extent)) for axis in axes if axis is not columns and axis.extent != 1
-        ]
-        slivers = Loop(columns.name, columns, static(columns.extent), width)
+        plain = [Loop.over(axis) for axis in axes if axis is not columns and axis.extent != 1]
+        slivers = Loop.over(columns, width)
         loops = [
             *(each for each in plain if not each.axis.reduces),
             slivers,
             *(each for each in plain if each.axis.reduces),
             vector,
         ]
-        layout, content = (
-            self._layout(read, load, directive, loops, cursor.spans),
-            self._content(axes, read, load, load.indices, load.mask),
-        )
+        layout = self._layout(read, load, directive, loops, cursor.spans)
+        content = self._content(axes, read, load, load.indices, load.mask)
 
         def element(spans: Spans) -> Expr:
             origins = {axis: (build.index(0), spans[axis].origin) for axis in axes}
@@ -96,7 +92,7 @@ class Stager:
         windows = [reach(index, cursor.spans) for index in load.indices]
         axes = [Axis(f"{load.buffer.name}{place}", max(span.sizes)) for place, span in enumerate(windows)]
         spans = {axis: replace(span, trail=(build.index(0),)) for axis, span in zip(axes, windows, strict=True)}
-        loops = [Loop(axis.name, axis, static(axis.extent)) for axis in axes]
+        loops = [Loop.over(axis) for axis in axes]
         layout = self._layout(read, load, directive, loops, spans)
 
         def by_indices(indices: Sequence[Expr]) -> Expr:
@@ -113,7 +109,7 @@ class Stager:
         """The input's elements at `indices`, from the window around this one if there is one; 0 if not `wanted`."""
         if (outer := cursor.staged.get(read)) and outer.by_indices:
             return Compute.of(axes, guarded(outer.by_indices(tuple(indices)), wanted))
-        load = visit.loads(read)[-1]
+        load = load_of(read)
         mask = build.all_of(  # a masked load is masked exactly where it leaves its tensor
             build.within([index], [size])
             for index, own, size in zip(indices, load.indices, load.buffer.shape, strict=True)
@@ -154,10 +150,15 @@ class Stager:
         def place(at: Cursor) -> tuple[Buffer, tuple[Expr, ...]]:
             return layout.buffer, layout.indices(at.spans)
 
-        spans = {**cursor.spans, **{axis: Span.whole(static(axis.extent)) for axis in reduced}}
+        spans = {**cursor.spans, **whole_spans(reduced)}
         lowering = Lowering(content, reduced, place, place, self.kernel.resolve, self.budget, self.lanes)
         copy = lowering.nest(Nest(tuple(order)), replace(cursor, spans=spans, write_buffer=None))
         return spanned(EventKind.COPY_IN, layout.buffer.nbytes, copy)
+
+
+def load_of(read: Expr) -> Load:
+    """The load of the input itself. Any others give its indices."""
+    return visit.loads(read)[-1]
 
 
 def reach(index: Expr, spans: Spans) -> Span:
@@ -181,7 +182,7 @@ def reach(index: Expr, spans: Spans) -> Span:
 
 def _copy_order(loops: list[Loop], value: Expr, reduced: Sequence[Axis]) -> list[Loop]:
     """Reads the source in its own order while writing whole vectors, transposing square blocks if need be."""
-    reductions = [Loop(axis.name, axis, static(axis.extent)) for axis in reduced]
+    reductions = [Loop.over(axis) for axis in reduced]
     steps = {loop.axis: max((abs(step or 0) for step in access.strides(value, loop.axis)), default=0) for loop in loops}
     vector = next((loop for loop in loops if loop.kind == "vector"), None)
     if vector is None:
@@ -192,10 +193,8 @@ def _copy_order(loops: list[Loop], value: Expr, reduced: Sequence[Axis]) -> list
     if not reductions and (across is None or steps[vector.axis] == 1):
         return [*outer, vector]
     span = vector.width * (4 if reductions else 1)
-    chunks, part = (
-        Loop(vector.name, vector.axis, vector.extent, span),
-        replace(vector, extent=min(span, vector.extent)),
-    )
+    chunks = Loop(vector.name, vector.axis, vector.extent, span)
+    part = replace(vector, extent=min(span, vector.extent))
     if across is None or reductions:
         return [*outer, chunks, *reductions, part]
     outer.remove(across)

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 
 from tilery.compute.definition import Axis
 from tilery.ir import build
-from tilery.ir.expressions import Expr, ceil_div
+from tilery.ir.expressions import Expr, ceil_div, static
 from tilery.ir.statements import Block, branch
 
 
@@ -58,6 +58,11 @@ class Span:
 
 
 Spans = Mapping[Axis, Span]
+
+
+def whole_spans(axes: Iterable[Axis]) -> dict[Axis, Span]:
+    """Before any loop over the axes."""
+    return {axis: Span.whole(static(axis.extent)) for axis in axes}
 
 
 def specialise(spans: Spans, axes: Sequence[Axis], generate: Callable[[Spans], Block]) -> Block:

@@ -61,7 +61,7 @@ class _Writer:
             elif steps:
                 operation = self._tile(operation, [steps.get(axis, 0) for axis in self._axes], last, is_task)
                 is_task = last.kind == "parallel" or (is_task and last.kind != "serial")
-            self.nest(Nest(nest.loops[len(group) :], nest.segments), operation, along, is_task)
+            self.nest(nest.inside_leading, operation, along, is_task)
         elif nest.segments:
             for segment in nest.segments[:-1]:
                 first, operation = self._split(operation, self._axes.index(segment.axis), segment.stop - segment.start)

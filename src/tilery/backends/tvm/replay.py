@@ -16,10 +16,8 @@ from tilery.errors import ScheduleError
 from tilery.graph.kernel import Kernel
 from tilery.ir.expressions import static
 from tilery.schedule.nest import Loop, Nest
-from tilery.schedule.plan import Directive
+from tilery.schedule.plan import STAGING, Directive
 from tilery.target import CACHE_LINE
-
-_STAGING = ("fuse_producer_at", "pack_at")
 
 
 @dataclass(frozen=True)
@@ -51,7 +49,7 @@ def replay(kernel: Kernel, nest: Nest) -> Any:
 class _Replay:
     def __init__(self, kernel: Kernel, nest: Nest) -> None:
         actions = [action for loop in nest.all_loops() for action in loop.actions]
-        self._staged = sorted({action["input_idx"] for action in actions if action.name in _STAGING})
+        self._staged = sorted({action["input_idx"] for action in actions if action.name in STAGING})
         self._kernel, self._nest = kernel, nest
         self._schedule = _schedule_of(stages.prim_func(self._kernel, self._staged))
 
@@ -71,9 +69,8 @@ class _Replay:
 
     def _inside(self, nest: Nest, point: _Point) -> None:
         if nest.loops:
-            group = nest.leading
-            rest = Nest(nest.loops[len(group) :], nest.segments)
-            self._inside(rest, self._enter(group, rest, point))
+            rest = nest.inside_leading
+            self._inside(rest, self._enter(nest.leading, rest, point))
         elif nest.segments:
             self._partition(nest, point)
         else:
@@ -91,7 +88,7 @@ class _Replay:
         if point.first_reduction is None:
             point = replace(point, first_reduction=point.loop) if last.axis.reduces else replace(point, complete=point)
         for action in _distinct(last.actions):
-            point = self._stage(action, point) if action.name in _STAGING else self._write_back(action, point)
+            point = self._stage(action, point) if action.name in STAGING else self._write_back(action, point)
         if last.kind != "serial":
             {"parallel": s.parallel, "vector": s.vectorize, "unrolled": s.unroll}[last.kind](point.loop)
         elif last.extent % point.extents[last.axis]:  # TVM then takes the predicate off the full tiles
@@ -190,7 +187,7 @@ class _Replay:
 
 def _distinct(actions: Sequence[Directive]) -> Iterable[Directive]:
     """One loop stages each operand once, whether it is packed, fused or both. Reads go before writes."""
-    ordered = (each for name in (*_STAGING, "buffer_at", "fuse_consumer_at") for each in actions if each.name == name)
+    ordered = (each for name in (*STAGING, "buffer_at", "fuse_consumer_at") for each in actions if each.name == name)
     return {each.arguments.get("input_idx", each.name): each for each in ordered}.values()
 
 

@@ -52,9 +52,8 @@ def schedule_dots(sketch: Sketch, along: Axis) -> None:
     if len(tiles) == 2 and registers < 32:
         tiles[shared[1]] = [even_block(size(shared[1]), 12 // tiles[shared[0]][0] - 1)]
     for axis in sketch.parallel[-2:]:
-        if (
-            rows := sketch.decide(f"rows of {axis.name}", tiles.get(axis, [1])[0], range(1, min(size(axis), 8) + 1))
-        ) > 1 or axis in tiles:
+        rows = sketch.decide(f"rows of {axis.name}", tiles.get(axis, [1])[0], range(1, min(size(axis), 8) + 1))
+        if rows > 1 or axis in tiles:
             tiles[axis] = [rows]
     results = math.prod(tile[0] for tile in tiles.values())
     vectors = max(1, min(4, 8 // results, size(along) // (4 * lanes)))

@@ -85,8 +85,8 @@ class Sketch(PlanBuilder):
             Operand(
                 position := kernel.operands.index(load.buffer),
                 kernel.resolve(load),
-                all(buffer in constants for buffer in kernel.sources[position].buffers),
-                any(len(index.reads.intersection(moving)) > 1 for index in load.indices),
+                kernel.is_constant(position, constants),
+                access.slides(load, moving),
             )
             for load in visit.loads(self.compute.value)
         ]
