@@ -67,10 +67,8 @@ class Executor:
             )
             self._outputs: Sequence[Any] = [parameter.empty() for parameter in self._executable.outputs]
             return
-        if not isinstance(parameters, tuple | list) or [isinstance(part, tuple | list) for part in parameters] != [
-            True,
-            True,
-        ]:
+        is_pair = isinstance(parameters, tuple | list) and len(parameters) == 2
+        if not is_pair or not all(isinstance(part, tuple | list) for part in parameters):
             raise ArgumentError(f"parameters must be ([inputs], [outputs]), got {brief(parameters)}")
         self._inputs, self._outputs = parameters
         self._executable = module.specialised(self._inputs).executable

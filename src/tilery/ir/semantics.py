@@ -8,13 +8,18 @@ from typing import Any
 import numpy as np
 
 from tilery.casting import convert
-from tilery.dtypes import Array, DType
+from tilery.dtypes import FLOAT32, Array, DType
 
 COMPARISONS = frozenset({"lt", "le", "eq", "ne"})
 TRANSCENDENTALS = frozenset({"exp", "log", "tanh", "erf", "gelu", "exp2", "log2", "sin", "cos", "tan", "sinh", "cosh"})
 _IN_LIBM = {"sin": np.sin, "cos": np.cos, "tan": np.tan, "pow": np.power, "fmod": np.fmod}
 RETRIES = {f"retry_{name}": name for name in _IN_LIBM}
 """retry_f(attempt, operands...) is the attempt, or where that is NaN, the C library's f of the operands."""
+
+
+def libm_symbol(name: str, dtype: DType) -> str:
+    """What the C library calls a math function for that dtype."""
+    return f"{name}f" if dtype is FLOAT32 else name
 
 
 def _erf(x: Array) -> Array:

@@ -107,11 +107,15 @@ def _with_sign_of(magnitude: Expr, x: Expr) -> Expr:
     return bitcast(bitcast(magnitude, bits) | (bitcast(x, bits) & bits.lowest), x.dtype)
 
 
+def _shifter(dtype: DType) -> Expr:
+    """Adding it pushes the fraction out of the significand, which rounds to an integer."""
+    return const(1.5 * 2.0**dtype.fraction_bits, dtype)
+
+
 def _reduce_exp(x: Expr, *, binary: bool = False) -> tuple[Expr, Expr]:
     """`n` and `excess` such that exp(x), or if `binary` 2**x, is 2**n * (1 + excess)."""
     precision = _PRECISIONS[x.dtype]
-    # Adding this pushes the fraction out of the significand, which rounds to an integer.
-    shifter = const(1.5 * 2.0**x.dtype.fraction_bits, x.dtype)
+    shifter = _shifter(x.dtype)
     shifted = x + shifter if binary else op("fma", x, 1 / math.log(2), shifter)
     whole = shifted - shifter
     if binary:
@@ -169,7 +173,7 @@ def _pow(x: Expr, y: Expr) -> Expr:
 def _erf(x: Expr) -> Expr:
     """1 - erfc(|x|). For float32 that is one exponential less 1, which is exact enough near 0 too."""
     if x.dtype is FLOAT32:
-        magnitude, shifter = _at_most(op("abs", x), 4.0), const(1.5 * 2.0**23, FLOAT32)
+        magnitude, shifter = _at_most(op("abs", x), 4.0), _shifter(FLOAT32)
         rate = _polynomial(magnitude, _ERFC_RATE)
         shifted = op("fma", magnitude, rate, shifter)
         fraction = op("fma", magnitude, rate, shifter - shifted)
@@ -186,7 +190,7 @@ def _gelu(x: Expr) -> Expr:
     """max(x, 0) - |x| * tail(|x|). For float32 the tail is one exponential, at half the cost of erf."""
     magnitude = op("abs", x)
     if x.dtype is FLOAT32:
-        end, shifter = 6.0, const(1.5 * 2.0**23, FLOAT32)
+        end, shifter = 6.0, _shifter(FLOAT32)
         power = _polynomial(_at_most(magnitude, end), _LOG2_NORMAL_TAIL)
         shifted = power + shifter
         fraction = _polynomial(power - (shifted - shifter), _EXP2)
@@ -220,7 +224,7 @@ def _log(x: Expr, *, binary: bool = False) -> Expr:
 def _circular(name: str, x: Expr) -> Expr:
     """Takes quarter turns off x. Far out or next to a zero that is inexact, and the C library takes over."""
     precision, single = _PRECISIONS[x.dtype], x.dtype is FLOAT32
-    shifter = const(1.5 * 2.0**x.dtype.fraction_bits, x.dtype)
+    shifter = _shifter(x.dtype)
     shifted = op("fma", x, 2 / math.pi, shifter)
     quarters, rest = bitcast(shifted, precision.bits) + int(name == "cos"), x
     for part in precision.quarter_turn:

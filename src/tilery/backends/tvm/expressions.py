@@ -8,10 +8,10 @@ import numpy as np
 from tvm import tirx
 
 from tilery.backends.tvm.sealing import plain, sealed
-from tilery.dtypes import BOOL, FLOAT32, INDEX, DType, carrier, integer_like, stored
+from tilery.dtypes import BOOL, INDEX, DType, carrier, integer_like, stored
 from tilery.ir import visit
 from tilery.ir.expressions import TRUE, Buffer, Const, Expr, Load, Number, Op, Sum, Var
-from tilery.ir.semantics import RETRIES
+from tilery.ir.semantics import RETRIES, libm_symbol
 from tilery.passes.pipeline import spelled_out
 
 _WRAPPING = ("add", "sub", "mul", "shl")
@@ -71,7 +71,7 @@ def _operation(node: Op, operands: list[Any]) -> Any:
     """What concerns only indices stays plain: TVM finds regions and drops predicates by it."""
     name, dtype, result = node.name, node.operands[-1].dtype, carrier(node.dtype).name
     if name in RETRIES:
-        exact = tirx.call_pure_extern(result, RETRIES[name] + "f" * (dtype is FLOAT32), *operands[1:])
+        exact = tirx.call_pure_extern(result, libm_symbol(RETRIES[name], dtype), *operands[1:])
         return tirx.if_then_else(sealed("ne", "bool", operands[0], operands[0]), exact, operands[0])
     if name == "fma":
         return sealed("add", result, sealed("mul", result, *operands[:2]), operands[2])

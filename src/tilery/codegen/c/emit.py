@@ -139,9 +139,8 @@ class _FunctionPrinter:
                 self._assign(variable, bare(values.of(value, variable.lanes)))
             case For(counter, count, body):
                 name, limit = self._names(counter), values.of(count)
-                limit = (
-                    self._bind("int64_t", bare(limit)) if count.reads else limit
-                )  # the body may change what it reads
+                if count.reads:  # the body may change what it reads
+                    limit = self._bind("int64_t", bare(limit))
                 with self._braces(f"for (int64_t {name} = 0; {name} < {limit}; {name}++)"):
                     self._block(body)
             case If(condition, then, otherwise):

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from tilery.codegen.c.syntax import element
 from tilery.dtypes import BOOL, FLOAT32, FLOAT64, INT64, UINT32, DType, carrier, integer_like
+from tilery.ir.semantics import libm_symbol
 
 _INTRINSICS = "#if defined(__AVX__)\n#include <immintrin.h>\n#endif"
 _PREFIXES = {16: "_mm", 32: "_mm256", 64: "_mm512"}
@@ -94,7 +95,7 @@ class Helpers:
 
     def library(self, name: str, dtype: DType, lanes: int) -> str:
         """A function of math.h with one operand."""
-        scalar = name + "f" * (dtype is FLOAT32)
+        scalar = libm_symbol(name, dtype)
         if lanes == 1:
             return scalar
         body = self._by_lane(dtype, lanes, f"{scalar}(x[i])")
@@ -108,7 +109,7 @@ class Helpers:
 
     def retry(self, name: str, dtype: DType, lanes: int, arity: int) -> str:
         names, lane = "xy"[:arity], "[i]" * (lanes > 1)
-        exact = f"{name}{'f' * (dtype is FLOAT32)}({', '.join(each + lane for each in names)})"
+        exact = f"{libm_symbol(name, dtype)}({', '.join(each + lane for each in names)})"
         mend = f"for (int i = 0; i < {lanes}; i++) " * (lanes > 1) + f"if (isnan(a{lane})) a{lane} = {exact};"
         return self._closed(f"retry_{name}", dtype, lanes, f"a{names}", mend, "return a;")
 

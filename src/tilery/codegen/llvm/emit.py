@@ -176,31 +176,24 @@ class _FunctionPrinter:
         values = self._values
         count, before = values.of(loop.count), self._label
         body, latch, done, counter, following = (values.fresh() for _ in range(5))
-        pointers = [
-            (
-                buffer,
-                offset,
-                step,
-                values.address(buffer, offset - loop.counter * step),
-                values.fresh(),
-                values.fresh(),
-            )
-            for buffer, offset, step in streams(loop)
-        ]
+        pointers = []
+        for stream in streams(loop):
+            start = values.address(stream.buffer, stream.offset - loop.counter * stream.step)
+            pointers.append((stream, start, values.fresh(), values.fresh()))
         values.do(f"br i1 {values.of(loop.count > 0)}, label {body}, label {done}")
         self._begin(body)
         values.do(f"{counter} = phi i64 [0, {before}], [{following}, {latch}]")
         self._forget_changes(loop)
         values.bound[loop.counter] = counter
         with values.scope():
-            for buffer, offset, _, start, current, advanced in pointers:
+            for stream, start, current, advanced in pointers:
                 values.do(f"{current} = phi ptr [{start}, {before}], [{advanced}, {latch}]")
-                values.set_address(buffer, offset, current)
+                values.set_address(stream.buffer, stream.offset, current)
             self._block(loop.body)
         values.do(f"br label {latch}")
         self._begin(latch)
-        for buffer, _, step, _, current, advanced in pointers:
-            moved = values.emit(f"getelementptr i8, ptr {current}, i64 {step * buffer.dtype.size}")
+        for stream, _, current, advanced in pointers:
+            moved = values.emit(f"getelementptr i8, ptr {current}, i64 {stream.step * stream.buffer.dtype.size}")
             # Empty assembly hides the increment from LLVM, which would turn it back into an index.
             values.do(f'{advanced} = call ptr asm "", "=r,0"(ptr {moved}) nounwind memory(none)')
         values.do(f"{following} = add nuw nsw i64 {counter}, 1")

@@ -1,13 +1,14 @@
 """Calls the C library for the lanes that vector math left as NaN. Usually there are none, and that costs one test."""
 
 from tilery.codegen.llvm.syntax import value_type
-from tilery.dtypes import FLOAT32, DType
+from tilery.dtypes import DType
+from tilery.ir.semantics import libm_symbol
 
 
 def retry_function(name: str, dtype: DType, lanes: int, arity: int) -> tuple[str, list[str]]:
     """The symbol of `(attempt, operands...) -> result`, and the declaration and definition that it needs."""
     scalar, given, vector = value_type(dtype), value_type(dtype, lanes), f"<{lanes} x {value_type(dtype)}>"
-    library, symbol = f"@{name}{'f' * (dtype is FLOAT32)}", f"@retry.{name}.{dtype}.{lanes}"
+    library, symbol = f"@{libm_symbol(name, dtype)}", f"@retry.{name}.{dtype}.{lanes}"
     names = ["attempt", *(f"operand{number}" for number in range(arity))]
     lines = [
         f"define internal {given} {symbol}({', '.join(f'{given} %{each}.given' for each in names)}) alwaysinline #0 {{",

@@ -4,6 +4,8 @@ Each gets a pointer of its own. Left to itself, LLVM shares one index register a
 cores an indexed memory operand doubles the cost of the FMA that it belongs to.
 """
 
+from dataclasses import dataclass
+
 from tilery.ir import linear, visit
 from tilery.ir.expressions import Buffer, Expr, Load
 from tilery.ir.statements import Assign, For, Prefetch, Store
@@ -12,8 +14,16 @@ MAX_STREAMS = 6
 """With more, their increments and registers cost more than indexing does."""
 
 
-def streams(loop: For) -> list[tuple[Buffer, Expr, int]]:
-    """Each buffer, its offset without lanes or a constant, and the elements that this grows by per iteration."""
+@dataclass(frozen=True)
+class Stream:
+    buffer: Buffer
+    offset: Expr
+    """Without lanes or a constant."""
+    step: int
+    """The elements that it grows by in each iteration."""
+
+
+def streams(loop: For) -> list[Stream]:
     straight = [statement for statement in loop.body if isinstance(statement, Store | Assign | Prefetch)]
     if len(straight) < len(loop.body):
         return []
@@ -27,4 +37,4 @@ def streams(loop: For) -> list[tuple[Buffer, Expr, int]]:
         invariant = [term for term in terms if term.reads.isdisjoint(changing) and not visit.loads(term)]
         if loop.counter in terms and len(invariant) == len(terms) - 1:
             found[access.buffer, linear.combine(terms.items())] = terms[loop.counter]
-    return [(*key, step) for key, step in found.items()] if len(found) <= MAX_STREAMS else []
+    return [Stream(*key, step) for key, step in found.items()] if len(found) <= MAX_STREAMS else []

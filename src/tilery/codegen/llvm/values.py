@@ -43,11 +43,11 @@ class Values:
     def do(self, instruction: str) -> None:
         self.lines.append(f"  {instruction}")
 
-    def forget(self, changed: Var | Buffer | None) -> None:
+    def forget(self, changed: Var | Buffer) -> None:
         """Drops the values that were computed from something that changes."""
         overlapping = [each for each in self._readers if _is_shared(each)] if _is_shared(changed) else [changed]
         for source in overlapping:
-            for key in self._readers.pop(source, ()) if source is not None else ():
+            for key in self._readers.pop(source, ()):
                 self._known.pop(key, None)
 
     def place(self, buffer: Buffer, address: str) -> None:
@@ -251,5 +251,5 @@ def _is_update_by_choice(store: Store) -> bool:
     return isinstance(store.value, Op) and store.value.name == "select" and store.buffer in store.value.reads
 
 
-def _is_shared(source: Var | Buffer | None) -> bool:
+def _is_shared(source: Var | Buffer) -> bool:
     return isinstance(source, Buffer) and source.space == SHARED
