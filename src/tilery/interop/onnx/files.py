@@ -11,7 +11,7 @@ from google.protobuf.message import DecodeError
 
 from tilery.dtypes import DTYPES, Array, DType
 from tilery.errors import GraphError, UnsupportedModelError, brief
-from tilery.graph.types import TensorType
+from tilery.graph.types import Dimension, TensorType
 from tilery.interop.onnx.folder import MAPPED_BYTES, OWN_FILE, Folder
 from tilery.interop.onnx.wire import without_large_tensors
 
@@ -77,14 +77,15 @@ def _declared(info: onnx.ValueInfoProto) -> TensorType:
             f"{brief(info.name)} is not a tensor; sequences, maps and optionals are not supported"
         )
     tensor = info.type.tensor_type
-    sizes = [
-        each.dim_value
-        if each.HasField("dim_value") and each.dim_value >= 0
-        else each.dim_param
-        if re.search("[A-Za-z]", each.dim_param) and each.dim_param.isprintable()
-        else f"{info.name!a}[{axis}]"
-        for axis, each in enumerate(tensor.shape.dim)
-    ]
+    sizes = [_size(each, f"{info.name!a}[{axis}]") for axis, each in enumerate(tensor.shape.dim)]
     return TensorType(
         sizes if tensor.HasField("shape") else None, dtype_of(tensor.elem_type) if tensor.elem_type else None
     )
+
+
+def _size(dimension: onnx.TensorShapeProto.Dimension, fallback: str) -> Dimension:
+    """A number, the model's own symbol if that is usable, or else `fallback`."""
+    if dimension.HasField("dim_value") and dimension.dim_value >= 0:
+        return int(dimension.dim_value)
+    symbol: str = dimension.dim_param
+    return symbol if re.search("[A-Za-z]", symbol) and symbol.isprintable() else fallback

@@ -11,6 +11,7 @@ from functools import cache
 from typing import Any
 
 import onnx
+from onnx.helper import get_attribute_value
 
 import tilery.interop.onnx.operators  # noqa: F401  (fills the table)
 import tilery.op as O
@@ -54,7 +55,11 @@ def _ignored_attributes(schema: Any, given: Mapping[str, onnx.AttributeProto]) -
     """Those that differ from their default, and that the table does not take."""
     defaults = {name: each.default_value for name, each in schema.attributes.items()}
     others = [name for name in given if name in defaults and name not in _keywords(schema.name)]
-    return [name for name in others if not defaults[name].type or _value(given[name]) != _value(defaults[name])]
+    return [
+        name
+        for name in others
+        if not defaults[name].type or get_attribute_value(given[name]) != get_attribute_value(defaults[name])
+    ]
 
 
 class Importer:
@@ -172,7 +177,7 @@ class Importer:
         return self._run(function.node, function.output, inner)
 
     def _decoded(self, attribute: onnx.AttributeProto) -> Any:
-        value = _value(attribute)
+        value = get_attribute_value(attribute)
         if isinstance(value, onnx.TensorProto):
             return self.file.array(value)
         return value.decode(errors="replace") if isinstance(value, bytes) else value
@@ -231,10 +236,6 @@ def _attributes(node: onnx.NodeProto, scope: _Scope) -> Iterator[tuple[str, onnx
             yield attribute.name, attribute
         elif attribute.ref_attr_name in scope.attributes:
             yield attribute.name, scope.attributes[attribute.ref_attr_name]
-
-
-def _value(attribute: onnx.AttributeProto | None) -> Any:
-    return None if attribute is None else onnx.helper.get_attribute_value(attribute)
 
 
 def _lookup(name: str, scope: _Scope) -> Value:

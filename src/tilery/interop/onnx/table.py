@@ -4,6 +4,7 @@ A definition takes the inputs by position, None for one that is left out, and th
 defaults of the file's opset. It may also ask for `opset`, `outputs` (how many are wanted) and `name`.
 """
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
@@ -68,6 +69,11 @@ def position(axis: int, rank: int) -> int:
 
 def reshaped(value: Any, sizes: Sequence[int]) -> Any:
     return value if shape(value) == tuple(sizes) else O.reshape(value, sizes)
+
+
+def as_rows(value: Any, axis: int) -> Any:
+    """With everything from that axis on as one."""
+    return reshaped(value, [*shape(value)[:axis], math.prod(shape(value)[axis:])])
 
 
 def cast(value: Any, wanted: DType) -> Any:

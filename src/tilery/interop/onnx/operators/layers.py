@@ -1,6 +1,5 @@
 """Matrix products and normalisations."""
 
-import math
 from typing import Any
 
 import numpy as np
@@ -10,6 +9,7 @@ from tilery.interop.onnx.files import dtype_of
 from tilery.interop.onnx.table import (
     OPERATORS,
     along,
+    as_rows,
     cast,
     dtype,
     operator,
@@ -46,13 +46,9 @@ def _batch_norm(x: Any, scale: Any, bias: Any, mean: Any, variance: Any, *, epsi
     return cast(widened(x) * factor + shift, dtype(x))
 
 
-def _as_rows(x: Any, axis: int) -> Any:
-    return reshaped(x, [*shape(x)[:axis], math.prod(shape(x)[axis:])])
-
-
 @operator("InstanceNormalization")
 def _instance_norm(x: Any, scale: Any, bias: Any, *, epsilon: float) -> Any:
-    normal, rank = reshaped(O.layer_norm(_as_rows(x, 2), epsilon=epsilon), shape(x)), len(shape(x))
+    normal, rank = reshaped(O.layer_norm(as_rows(x, 2), epsilon=epsilon), shape(x)), len(shape(x))
     return normal * along(scale, 1, rank) + along(bias, 1, rank)
 
 
@@ -62,7 +58,7 @@ def _layer_norm(
 ) -> Any:
     """The scale and the bias are put back into the kernel later, where their shapes allow it."""
     axis = position(axis, len(shape(x)))
-    result = reshaped(O.layer_norm(_as_rows(x, axis), epsilon=epsilon), shape(x)) * scale
+    result = reshaped(O.layer_norm(as_rows(x, axis), epsilon=epsilon), shape(x)) * scale
     results = [result if bias is None else result + bias]
     if outputs > 1:
         wide, axes = cast(x, dtype_of(stash_type)), range(axis, len(shape(x)))
@@ -73,7 +69,7 @@ def _layer_norm(
 
 @operator("RMSNormalization")
 def _rms_norm(x: Any, scale: Any, *, axis: int, epsilon: float, stash_type: int) -> Any:
-    normal = O.rms_norm(_as_rows(x, position(axis, len(shape(x)))), epsilon=epsilon)
+    normal = O.rms_norm(as_rows(x, position(axis, len(shape(x)))), epsilon=epsilon)
     return cast(reshaped(normal, shape(x)), dtype(scale)) * scale
 
 

@@ -13,6 +13,7 @@ from tilery.graph.builder import apply
 from tilery.interop.onnx.table import (
     OPERATORS,
     along,
+    as_rows,
     cast,
     dtype,
     filled,
@@ -101,8 +102,7 @@ def _over_rows(function: Callable[[Any, int], Any], /, x: Any, *, axis: int, ops
     sizes, axis = shape(x), position(axis, len(shape(x)))
     if opset >= 13 or axis == len(sizes) - 1:
         return function(x, axis) if math.prod(sizes) else x
-    rows = reshaped(x, [*sizes[:axis], math.prod(sizes[axis:])])
-    return reshaped(_over_rows(function, rows, axis=axis, opset=opset), sizes)
+    return reshaped(_over_rows(function, as_rows(x, axis), axis=axis, opset=opset), sizes)
 
 
 def _softmax(x: Any, axis: int) -> Any:

@@ -24,6 +24,7 @@ from tilery.interop.onnx.table import (
     reshaped,
     shape,
 )
+from tilery.ir.expressions import ceil_div
 
 MAX_RANGE = 1 << 28
 
@@ -134,7 +135,7 @@ def _slice(x: Any, starts: Any, ends: Any, axes: Any = None, steps: Any = None) 
 @operator("Split")
 def _split(x: Any, split: Any = None, *, axis: int, num_outputs: int | None = None, outputs: int) -> Any:
     size, parts = shape(x)[axis := position(axis, len(shape(x)))], num_outputs or outputs
-    each = -(-size // parts)
+    each = ceil_div(size, parts)
     ends = [0, *itertools.accumulate(integers(split, [max(0, min(each, size - part * each)) for part in range(parts)]))]
     if ends[-1] != size or ends != sorted(ends):
         raise GraphError(f"the parts {integers(split)} do not add up to {size}")

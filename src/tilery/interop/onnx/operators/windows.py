@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import reduce
+from operator import and_
 from typing import Any
 
 import numpy as np
@@ -10,6 +11,7 @@ import numpy as np
 import tilery.op as O
 from tilery.errors import GraphError
 from tilery.interop.onnx.table import OPERATORS, cast, dtype, operator, require, reshaped, shape, widened
+from tilery.ir.expressions import ceil_div
 
 
 @dataclass(frozen=True)
@@ -43,7 +45,7 @@ def _slides(
     for size, taps, stride, dilation, low, high in zip(*given, strict=True):
         reach = (taps - 1) * dilation + 1
         if auto_pad.startswith("SAME"):
-            total = max(0, (-(-size // stride) - 1) * stride + reach - size)
+            total = max(0, (ceil_div(size, stride) - 1) * stride + reach - size)
             low, high = sorted((total // 2, total - total // 2), reverse=auto_pad == "SAME_LOWER")
         slack = size + low + high - reach
         count = slack // stride + 1
@@ -133,7 +135,7 @@ def _conv_transpose(
     def spread(*indices: Any) -> Any:
         places = [i - lead for i, lead in zip(indices[1:-1], leads, strict=True)]
         is_pixel = reduce(
-            lambda a, b: a & b,
+            and_,
             [
                 (at % step == 0) & (at >= 0) & (at < size * step)
                 for at, step, size in zip(places, steps, sizes, strict=True)
