@@ -31,6 +31,7 @@ class Backend:
 
     @property
     def graph(self) -> Graph:
+        """The graph that it was made for."""
         return self._graph
 
     def get_scheduler(self, nodes: Sequence[str] | None = None, default_node: str | None = None) -> Scheduler:

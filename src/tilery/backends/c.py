@@ -7,4 +7,6 @@ __all__ = ["Backend"]
 
 
 class Backend(backend.Backend):
+    """Prints C11 and builds it with `CC`, or with the first of cc, gcc and clang on PATH."""
+
     generator = C

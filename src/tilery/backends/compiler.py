@@ -45,6 +45,7 @@ class Compiler:
 
     @property
     def backend(self) -> Backend:
+        """The back end that made it."""
         return self._backend
 
     def compile(self, schedule: Schedule | None = None) -> Module:

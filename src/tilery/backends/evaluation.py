@@ -38,6 +38,7 @@ class Evaluator:
 
     @property
     def module(self) -> Module:
+        """The module that it times."""
         return self._executor.module
 
     def evaluate(self) -> tuple[list[float], int, str]:
@@ -75,6 +76,7 @@ class Executor:
 
     @property
     def module(self) -> Module:
+        """The module that it runs."""
         return self._module
 
     def execute(self) -> int:

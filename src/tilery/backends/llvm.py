@@ -7,4 +7,6 @@ __all__ = ["Backend"]
 
 
 class Backend(backend.Backend):
+    """Compiles in this process with LLVM. It is the default, and needs no system compiler."""
+
     generator = LLVM

@@ -45,10 +45,12 @@ class Module(ABC):
 
     @property
     def graph(self) -> Graph:
+        """The graph that it computes."""
         return self._graph
 
     @property
     def name(self) -> str:
+        """The graph's name."""
         return self._graph.name
 
     @property
@@ -58,6 +60,7 @@ class Module(ABC):
 
     @property
     def file_type(self) -> str:
+        """What `export` writes: "shlib" or "executable", as the compiler was asked."""
         return "executable" if self._file.executable else "shlib"
 
     @property
@@ -119,6 +122,7 @@ class Module(ABC):
         return explain(self.specialised().build)
 
     def assembly(self) -> str:
+        """Its machine code as assembly text."""
         return self.specialised().build.assembly()
 
     def get_evaluator(

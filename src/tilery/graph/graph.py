@@ -36,22 +36,27 @@ class Graph:
 
     @property
     def inputs(self) -> list[str]:
+        """The uid of each input, in the order of a call's arguments."""
         return [node.uid for node in self.inputs_nodes]
 
     @property
     def outputs(self) -> list[str]:
+        """The uid of each output, in the order of a call's results."""
         return [node.uid for node in self.results]
 
     @property
     def outputs_nodes(self) -> list[Node]:
+        """The outputs' nodes in order, without repeats."""
         return list(dict.fromkeys(self.results))
 
     @property
     def inputs_types(self) -> list[TensorType] | None:
+        """The type of each input, or None while any is unknown."""
         return known_types(self.inputs_nodes)
 
     @property
     def outputs_types(self) -> list[TensorType] | None:
+        """The type of each output, or None while any is unknown."""
         return known_types(self.results)
 
     @property
@@ -96,6 +101,7 @@ class Graph:
         return self.interpret(tensors, Node.forward)
 
     def interpret(self, tensors: Sequence[Tensor], step: Callable[[Node, list[Tensor]], list[Tensor]]) -> list[Tensor]:
+        """As `forward`, with `step` giving each node's value from its operands."""
         given = [Tensor(tensor) for tensor in tensors]
         graph = self.specialised([tensor.type for tensor in given])
         values = dict(zip(graph.inputs_nodes, given, strict=True))
@@ -115,6 +121,7 @@ class Graph:
         return graph_text(self)
 
     def dump(self, path: str | os.PathLike[str]) -> None:
+        """Writes `dumps()` to a file that `tilery.load_graph` reads."""
         write_whole(Path(path), self.dumps().encode())
 
     def __str__(self) -> str:

@@ -49,47 +49,58 @@ class Node:
 
     @property
     def given_name(self) -> str | None:
+        """Its name, or None if it has only its uid."""
         return None if self.name == self.uid else self.name
 
     @property
     def is_input(self) -> bool:
+        """Whether its value is an argument of each call."""
         return self.operator is SOURCE and self.array is None
 
     @property
     def inputs(self) -> list[str]:
+        """The uid of each operand."""
         return [source.uid for source in self.sources]
 
     @property
     def outputs(self) -> list[str]:
+        """Its own uid, as a list of one."""
         return [self.uid]
 
     @property
     def preds_nodes(self) -> list[Node]:
+        """The nodes that it reads, in the order of its operands and without repeats."""
         return list(dict.fromkeys(self.sources))
 
     @property
     def preds(self) -> list[str]:
+        """The uids of `preds_nodes`."""
         return [node.uid for node in self.preds_nodes]
 
     @property
     def inputs_types(self) -> list[TensorType] | None:
+        """The type of each operand, or None while any is unknown."""
         return known_types(self.sources)
 
     @property
     def outputs_types(self) -> list[TensorType] | None:
+        """Its type as a list of one, or None while that is unknown."""
         return known_types([self])
 
     @property
     def operation(self) -> Operation:
+        """Its operator with the sizes that it has here."""
         types = self.outputs_types if self.operator is SOURCE else self.inputs_types
         if types is None:
             raise GraphError(f"node {self.name!r} has no types yet; call the graph's forward_types first")
         return operation_of(self.operator, types)
 
     def forward_types(self, types: Sequence[TensorType]) -> list[TensorType]:
+        """The output's type for operands of these types, as a list of one."""
         return [self.type] if self.operator is SOURCE and not types else self.operator.forward_types(types)
 
     def forward(self, tensors: Sequence[Tensor]) -> list[Tensor]:
+        """The output's value by the NumPy interpreter, as a list of one."""
         return self.operator.forward(tensors) if self.array is None else [Tensor(self.array)]
 
     def __str__(self) -> str:

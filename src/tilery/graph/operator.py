@@ -34,6 +34,7 @@ class Operator:
         self._definition = definition
 
     def define(self, inputs: Sequence[Buffer]) -> Compute:
+        """What it computes from one buffer for each input."""
         with _reported_for(self.name):
             _bind(self._definition, "wrong number of inputs", *inputs)
             return self._definition(*inputs)

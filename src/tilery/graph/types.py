@@ -30,18 +30,22 @@ class TensorType:
 
     @property
     def shape(self) -> tuple[Dimension, ...] | None:
+        """The sizes, or None."""
         return self._shape
 
     @property
     def dtype(self) -> str | None:
+        """Its name, such as "float32", or None."""
         return self._dtype
 
     @property
     def ndim(self) -> int | None:
+        """The number of dimensions, or None."""
         return None if self._shape is None else len(self._shape)
 
     @property
     def is_known(self) -> bool:
+        """Whether it has both a shape and a dtype. Sizes may still be symbols."""
         return self._shape is not None and self._dtype is not None
 
     def __eq__(self, other: object) -> bool:
@@ -76,6 +80,7 @@ class Tensor:
 
     @property
     def type(self) -> ConstantTensorType:
+        """Its shape and dtype."""
         return self._type
 
     @property
@@ -84,6 +89,7 @@ class Tensor:
         return self._array.reshape(-1)
 
     def numpy(self) -> Array:
+        """The array itself, not a copy."""
         return self._array
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:

@@ -61,6 +61,7 @@ class Scheduler(Primitives):
 
     @property
     def backend(self) -> Any:
+        """The back end that made it."""
         return self._backend
 
     def schedule(self) -> Schedule:
@@ -177,10 +178,12 @@ class Schedule:
 
     @property
     def scheduler(self) -> Scheduler:
+        """The scheduler that made it."""
         return self._scheduler
 
     @property
     def graph(self) -> Graph:
+        """The graph that it schedules."""
         graph: Graph = self._scheduler.backend.graph
         return graph
 
@@ -222,6 +225,7 @@ class Schedule:
         return "\n".join(lines)
 
     def to_json(self) -> str:
+        """The directives as versioned JSON, which `from_json` reads."""
         positions = {uid: position for position, uid in enumerate(self.graph.nodes)}
         plans = [
             {"node": positions[node.uid], "operator": node.operator.name, "directives": plan_document(plan)}

@@ -33,4 +33,6 @@ class _MlirTranslator(Translator):
 
 
 class Backend(backend.Backend):
+    """Has MLIR lower each kernel. It takes the loop primitives, but no buffers, prefetches or meshes."""
+
     generator, translator = LLVM, _MlirTranslator()

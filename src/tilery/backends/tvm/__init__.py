@@ -42,4 +42,6 @@ class _TvmTranslator(Translator):
 
 
 class Backend(backend.Backend):
+    """Has TVM schedule and lower each kernel. A directive that TVM cannot follow raises ScheduleError."""
+
     generator, translator = LLVM, _TvmTranslator()
