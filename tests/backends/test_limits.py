@@ -87,6 +87,12 @@ def test_a_missing_compiler_says_what_to_install(name, remedy, monkeypatch, tmp_
         tilery.compile(matmul_backend().graph, backend=name)
 
 
+def test_a_malformed_compiler_command_names_its_variable(monkeypatch):
+    monkeypatch.setenv("CC", '"gcc')
+    with pytest.raises(tilery.CompileError, match="CC cannot be read as a command"):
+        tilery.compile(matmul_backend().graph, backend="c")
+
+
 def test_the_source_is_the_compilers_own(name, capsys):
     s = scheduler(name)
     s.tile("j", {"j1": 8})

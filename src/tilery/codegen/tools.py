@@ -13,7 +13,10 @@ from tilery.errors import CompileError
 
 def find_tool(variable: str, names: Sequence[str], need: str, remedy: str) -> tuple[str, ...]:
     """The command in that environment variable, or else the first of `names` on PATH."""
-    given = shlex.split(os.environ.get(variable, ""))
+    try:
+        given = shlex.split(os.environ.get(variable, ""))
+    except ValueError as reason:
+        raise CompileError(f"{need}, and {variable} cannot be read as a command ({reason}). {remedy}") from None
     for command in [given] if given else [[name] for name in names]:
         if found := shutil.which(command[0]):
             return (str(Path(found).absolute()), *command[1:])
