@@ -8,6 +8,7 @@ from tilery.dtypes import promote
 from tilery.errors import ArgumentError, KernelBoundsError
 from tilery.grouping import layouts
 from tilery.grouping.frames import Frame, Tensor, enter
+from tilery.kernels.sparse.reducers import stays
 
 _OPS = ("copy_lhs", "copy_rhs", "add", "sub", "mul", "div")
 _REDUCERS = ("sum", "mean", "max", "min")
@@ -40,7 +41,7 @@ def segment_max_csr(src: Tensor, indptr: Tensor, optional_out: Tensor = None) ->
     )
     if has_floor:
         with frame.quiet():
-            result = frame.xp.where((result <= floor) | (floor != floor), floor, result)
+            result = frame.xp.where(stays(floor, result, "max"), floor, result)
     return frame.give(result)
 
 

@@ -84,6 +84,5 @@ def scatter_std(
         deviations = groups.terms - groups.spread(groups.reduced(groups.terms, "mean"))
         squares = groups.reduced(deviations * deviations, "sum")
         variance = (squares if out is None else squares + groups.before) / ((counts - int(unbiased)).clip(1) + 1e-6)
-        return groups.result(
-            xp.where(variance == 0, 0, xp.sqrt(xp.where(variance == 0, 1, variance)))
-        )  # no NaN gradient
+        root = xp.sqrt(xp.where(variance == 0, 1, variance))  # the gradient at 0 would be NaN
+        return groups.result(xp.where(variance == 0, 0, root))

@@ -8,9 +8,10 @@ from tilery.errors import ArgumentError
 from tilery.graph.operator import documented
 from tilery.grouping import layouts
 from tilery.grouping.frames import Frame, Tensor, enter
-from tilery.kernels.sparse.reducers import EXTREMES
+from tilery.kernels.sparse.reducers import EXTREMES, integer_mean, stays
 
 _SEGMENT_REDUCERS = ("sum", "add", "mean", "min", "max")
+_SCATTER_REDUCERS = (*_SEGMENT_REDUCERS, "mul")
 
 
 def _reducer(reduce: str, legal: tuple[str, ...] = _SEGMENT_REDUCERS) -> str:
@@ -36,14 +37,13 @@ def _grouped(
     values, arg = run(layout.flat(src), "sum" if reduce.startswith("mean") else reduce, "identity", with_arg)
     with frame.quiet():
         if reduce in EXTREMES:
-            stays = (values <= before if reduce == "max" else values >= before) | (before != before)
-            values, arg = xp.where(stays, before, values), xp.where(stays, index.shape[1], arg) if with_arg else None
+            kept = stays(before, values, reduce)
+            values, arg = xp.where(kept, before, values), xp.where(kept, index.shape[1], arg) if with_arg else None
         else:
             values = values * before if reduce == "mul" else values + before
         if reduce.startswith("mean"):
             counts = run(frame.cast(xp.ones_like(index), INT64)[..., None], "sum", "zero", False)[0].clip(1)
-            truncation = (values < 0) & (values % counts != 0) & (reduce == "mean")
-            values = values / counts if frame.dtype(src).is_float else values // counts + truncation
+            values = values / counts if frame.dtype(src).is_float else integer_mean(values, counts, reduce)
     frame.fill(out, layout.restored(frame.cast(values, frame.dtype(src))))
     return (out, frame.give(layout.restored(arg))) if with_arg else out
 
@@ -93,7 +93,7 @@ def scatter(
     src: Tensor, index: Tensor, dim: int = -1, out: Tensor = None, dim_size: int | None = None, reduce: str = "sum"
 ) -> Tensor:
     """Reduces the elements of `src` along `dim` that have the same index. It accumulates into an `out`."""
-    return _scatter(src, index, dim, out, dim_size, _reducer(reduce, (*_SEGMENT_REDUCERS, "mul")))
+    return _scatter(src, index, dim, out, dim_size, _reducer(reduce, _SCATTER_REDUCERS))
 
 
 def segment_coo(
@@ -110,7 +110,7 @@ def segment_csr(src: Tensor, indptr: Tensor, out: Tensor = None, reduce: str = "
 
 def named_forms(reduce: str) -> tuple[Callable[..., Any], ...]:
     """`scatter_<reduce>`, `segment_<reduce>_coo` and `segment_<reduce>_csr`."""
-    how, with_arg = "sum" if reduce == "add" else reduce, reduce in EXTREMES
+    how, with_arg = _reducer(reduce, _SCATTER_REDUCERS), reduce in EXTREMES
 
     def unsorted(src: Tensor, index: Tensor, dim: int = -1, out: Tensor = None, dim_size: int | None = None) -> Any:
         return _scatter(src, index, dim, out, dim_size, how, with_arg)

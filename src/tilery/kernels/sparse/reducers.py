@@ -34,6 +34,16 @@ def chunk_of(width: int) -> int:
     return min(width, tile.ceildiv(width, 16 * tile.ceildiv(width, MAX_CHUNK)) * 16)
 
 
+def stays(best: Any, values: Any, reduce: str) -> Any:
+    """The first of equal extremes stays, and so does the first NaN. For tiles and for arrays."""
+    return (values <= best if reduce == "max" else values >= best) | (best != best)
+
+
+def integer_mean(totals: Any, counts: Any, reduce: str) -> Any:
+    """A "mean" truncates, and a "mean_floor" floors. For tiles and for arrays."""
+    return totals // counts + ((totals < 0) & (totals % counts != 0) & (reduce == "mean"))
+
+
 @tile.jit
 def table_of(ptr: Any, batch: Any, rows: Any, width: Any) -> Any:
     """One batch of an array that may be absent."""
@@ -77,7 +87,6 @@ def entry(tensor: Any, position: Any) -> Any:
 
 @tile.jit
 def combine(state: Any, values: Any, position: Any, reduce: Any) -> Any:
-    """The first of equal extremes stays, and so does the first NaN."""
     best, place = state
     if reduce == "mul":
         return best * values, None
@@ -86,8 +95,8 @@ def combine(state: Any, values: Any, position: Any, reduce: Any) -> Any:
     if place is None:
         # In this order the test for NaN does not wait for the step before.
         return tile.maximum(values, best) if reduce == "max" else tile.minimum(values, best), None
-    stays = (values <= best if reduce == "max" else values >= best) | (best != best)
-    return tile.where(stays, best, values), tile.where(stays, place, position)
+    kept = stays(best, values, reduce)
+    return tile.where(kept, best, values), tile.where(kept, place, position)
 
 
 @tile.jit
@@ -99,6 +108,4 @@ def finish(values: Any, count: Any, reduce: Any, empty: Any, dtype: Any) -> Any:
     if reduce not in ("mean", "mean_floor"):
         return values
     divisor = max(count, 1)
-    if dtype.is_float:
-        return values / divisor
-    return values // divisor + ((values < 0) & (values % divisor != 0) & (reduce == "mean"))  # that one truncates
+    return values / divisor if dtype.is_float else integer_mean(values, divisor, reduce)

@@ -199,9 +199,8 @@ def _reduce(
 @tile.jit
 def _load(tables: Any, slot: Any, column: Any, chunk: Any) -> Any:
     values, positions = tables
-    return load_row(values, slot, column, chunk), None if positions is None else load_row(
-        positions, slot, column, chunk
-    )
+    row = load_row(values, slot, column, chunk)
+    return row, None if positions is None else load_row(positions, slot, column, chunk)
 
 
 @tile.jit
@@ -238,10 +237,8 @@ def _join(
 @lru_cache(256)
 def _division(rows: int, edges: int, width: int, dtype: DType, reduce: str) -> tuple[int, int, int, DType, float]:
     """A block's share, the blocks of a batch, the features of a chunk, and the accumulator's dtype and start."""
-    share, wide = (
-        max(ceil_div(edges + rows, _MOST_PARTS), _LEAST_WORK // (width + 8), 16),
-        accumulator_dtype(dtype, reduce),
-    )
+    share = max(ceil_div(edges + rows, _MOST_PARTS), _LEAST_WORK // (width + 8), 16)
+    wide = accumulator_dtype(dtype, reduce)
     return share, ceil_div(edges + rows, share), chunk_of(width), wide, identity(wide, reduce)
 
 
