@@ -56,7 +56,7 @@ class Adjacency:
 
     def _transposed(self, frame: Frame) -> Any:
         if self._back is None:
-            from tilery.grouping.torch_ops import transposed
+            from tilery.grouping.gradients import transposed
 
-            self._back = transposed(frame, frame.take(self.indptr)[None], frame.take(self.indices), self.num_sources)
+            self._back = transposed(frame.take(self.indptr)[None], frame.take(self.indices), self.num_sources)
         return self._back

@@ -151,7 +151,7 @@ def _frame_for(values: list[Tensor]) -> Frame:
             if may_be_dual and forward.unpack_dual(value).tangent is not None:
                 raise ArgumentError("the graph operators have no forward-mode gradients")
             if is_recording or not value.is_cpu or (value.requires_grad and torch.is_grad_enabled()):
-                from tilery.grouping.torch_ops import TorchFrame
+                from tilery.grouping.torch_frame import TorchFrame
 
                 return TorchFrame(value.device)
         if isinstance(values[0], tensor):
