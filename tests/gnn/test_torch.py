@@ -158,6 +158,17 @@ def test_fused_layers_equal_torch_geometrics(name, options, monkeypatch):
         edges[1, 0] = 5  # a sort that was kept must not be used again
 
 
+def test_fused_layers_take_subclasses_of_tensors_as_edges(monkeypatch):
+    from torch_geometric import EdgeIndex
+
+    from tilery.interop import pyg
+
+    layer, x = pyg.SAGEConv(3, 3).double(), leaf(6, 3)
+    monkeypatch.setattr(layer, "message", None)
+    for edges in (torch.nn.Parameter(EDGES.clone(), requires_grad=False), EdgeIndex(EDGES.clone())):
+        torch.testing.assert_close(layer(x, edges), layer(x, EDGES))
+
+
 def test_the_example_reads_what_planetoid_gives(monkeypatch):
     from torch_geometric import data, datasets
 

@@ -17,7 +17,7 @@ _sorted: dict[int, tuple[Any, Adjacency]] = {}
 
 def _adjacency(edge_index: Any, sizes: tuple[int, int], flow: str) -> Adjacency:
     def made() -> Adjacency:
-        plain = edge_index.as_subclass(torch.Tensor) if type(edge_index) is torch.Tensor else edge_index.as_tensor()
+        plain = edge_index.as_tensor() if hasattr(edge_index, "as_tensor") else edge_index  # an EdgeIndex has it
         return Adjacency.from_edge_index(plain if flow == "source_to_target" else plain.flip(0), sizes)
 
     if torch.compiler.is_compiling() or edge_index.is_inference() or torch.is_inference_mode_enabled():
