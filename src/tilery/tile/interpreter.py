@@ -57,9 +57,8 @@ class Interpreter(Machine):
         return evaluate(compute, self._arrays)
 
     def _write(self, write: Write) -> None:
-        inside = build.all_of(axis < count for axis, count in zip(write.axes, write.counts, strict=True))
         mask, offsets, values = (
-            self._value(Compute.of(write.axes, each)) for each in (inside & write.mask, write.offset, write.value)
+            self._value(Compute.of(write.axes, each)) for each in (write.inside & write.mask, write.offset, write.value)
         )
         memory: Any = self._arrays[write.buffer]
         offsets, values = offsets[mask], values[mask]

@@ -153,7 +153,7 @@ class Kernel(TileFunction):
 
     def _run_compiled(self, blocks: int, arguments: Arguments, given: Sequence[Any]) -> None:
         found = self._checked(arguments)
-        if not self._always_compiles and self._is_plain(arguments, given):
+        if not self._always_compiles and self._is_plain(given):
             self._warm[self._glance(given)] = found
         if not found.may_overlap and arguments.overlap(found.written):
             found = self._specialised(arguments, may_overlap=True)
@@ -161,7 +161,7 @@ class Kernel(TileFunction):
         with _on_device(arguments, found.written):
             executable.run((blocks, *(values[place] for place in found.order)))
 
-    def _is_plain(self, arguments: Arguments, given: Sequence[Any]) -> bool:
+    def _is_plain(self, given: Sequence[Any]) -> bool:
         """Whether a glance tells these arguments from all that need other code."""
         for place, value in enumerate(given):
             if place in self.constants:

@@ -121,14 +121,10 @@ class _Lowering:
         if write.atomic is not None:
             if write.axes and access.arithmetic_cost(value) > 2:  # the lock is held for the update alone
                 staged = Buffer("update", value.dtype, tuple(axis.extent for axis in write.axes), "local")
-                before, value = (
-                    (Allocate(staged), *self._fill(staged, Compute.of(write.axes, value))),
-                    staged[write.axes],
-                )
-            inside = build.all_of(map(Expr.__lt__, write.axes, write.counts))
-            operands = [
-                build.cast(each, buffer.dtype.arithmetic) for each in (build.load(buffer, [offset], inside), value)
-            ]
+                before = Allocate(staged), *self._fill(staged, Compute.of(write.axes, value))
+                value = staged[write.axes]
+            present = build.load(buffer, [offset], write.inside)
+            operands = [build.cast(each, buffer.dtype.arithmetic) for each in (present, value)]
             primitive = "or" if (write.atomic, buffer.dtype.kind) == ("add", "bool") else write.atomic
             value = build.cast(build.op(primitive, *operands), buffer.dtype)
 

@@ -9,8 +9,8 @@ from contextvars import ContextVar
 
 from tilery.compute.definition import Compute
 from tilery.dtypes import Array, DType
-from tilery.errors import KernelError
-from tilery.events import Failure
+from tilery.errors import KernelBoundsError, KernelError
+from tilery.events import ERRORS, Failure
 from tilery.ir import build
 from tilery.ir.expressions import Buffer, Expr, Size, static
 from tilery.ir.statements import Block
@@ -51,7 +51,7 @@ class Machine(ABC):
         """What a tile or a scalar holds, if that is known."""
 
     def check(self, condition: Expr, template: str, *values: Size) -> None:
-        self.require(condition, (False, template, ""), [*map(build.index, values)])
+        self.require(condition, (ERRORS.index(KernelBoundsError), template, ""), [*map(build.index, values)])
 
     def define(self, compute: Compute, location: TensorLocation, role: Role = "value") -> Buffer:
         tile = self._tile(compute.shape, compute.dtype, location, role)

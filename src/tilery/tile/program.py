@@ -84,6 +84,10 @@ class Write:
     atomic: str | None = None
     """The primitive that combines the value with what is there."""
 
+    @property
+    def inside(self) -> Expr:
+        return build.all_of(map(Expr.__lt__, self.axes, self.counts))
+
 
 @dataclass(frozen=True, eq=False)
 class Let:

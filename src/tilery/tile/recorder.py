@@ -64,8 +64,8 @@ class Recorder(Machine):
     def require(self, condition: Expr, failure: Failure, values: Sequence[Expr]) -> None:
         if condition is not TRUE and condition not in self._known:
             self._known[condition] = TRUE
-            is_assertion, template, text = failure
-            self.program.failures.append((is_assertion, template, text + (self.line.quoted() if self.line else "")))
+            kind, template, text = failure
+            self.program.failures.append((kind, template, text + (self.line.quoted() if self.line else "")))
             words = [build.index(len(self.program.failures)), *values, build.index(0), build.index(0)][:3]
             report = Service("fail", self.program.record, tuple(build.cast(word, INT64) for word in words))
             self.hint(branch(condition, (), (report, Break(self.exit))))

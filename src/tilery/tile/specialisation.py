@@ -106,11 +106,10 @@ class Specialisation:
 
     def _structured(self, traced_on: Device | None = None) -> tuple[Program, Lowered]:
         lowered, record = lower(self.program, self.target, is_traced=traced_on is not None), self.program.record
+        first = len(RECORD_HEADER) + 1 + bool(traced_on)  # after the log and the grid
         sizes = tuple(
             Assign(self._counts[place], build.cast(record[slot] // self._arrays[place].dtype.size, INDEX))
-            for slot, place in enumerate(
-                self.order, len(RECORD_HEADER) + 1 + bool(traced_on)
-            )  # after the log and the grid
+            for slot, place in enumerate(self.order, first)
             if place in self._arrays
         )
         parameters = [self._numbers[place] if place in self._numbers else self._arrays[place] for place in self.order]

@@ -110,17 +110,13 @@ def join(first: Kind, second: Kind) -> Kind | None:
 
 def _join_scalars(first: _Scalar, second: _Scalar) -> _Scalar:
     """A constant takes the other's dtype if that holds it. Any other Python number keeps its 64 bits."""
-    zeros = [
-        Weak(build.const(0, each.dtype)) if each.is_weak else build.const(0, each.dtype) for each in (first, second)
-    ]
-    dtype, weak = common_dtype(zeros), [each for each in (first, second) if each.is_weak]
+    zeros = [PlainValue(build.const(0, each.dtype), each.is_weak) for each in (first, second)]
+    dtype, weak = common_dtype([zero.operand for zero in zeros]), [each for each in (first, second) if each.is_weak]
     if len(weak) < 2 and all(
         each.constant is not None and dtype.lowest <= each.constant <= dtype.highest for each in weak
     ):
         return _Scalar(dtype, is_weak=False)
-    return _Scalar(
-        common_dtype(list(map(Weak, (build.const(0, each.dtype) for each in (first, second))))), is_weak=True
-    )
+    return _Scalar(common_dtype([Weak(zero.expression) for zero in zeros]), is_weak=True)
 
 
 def disowned(names: Mapping[str, Any], moved: Iterable[Any]) -> dict[str, Undefined]:

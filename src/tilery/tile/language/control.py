@@ -9,6 +9,7 @@ from typing import Any
 from tilery.compute.definition import Compute
 from tilery.dtypes import BOOL, FLOAT64, INT64
 from tilery.errors import KernelAssertionError, KernelError, KernelTypeError
+from tilery.events import ERRORS
 from tilery.ir import build
 from tilery.ir.expressions import FALSE, TRUE, Expr
 from tilery.tile.arithmetic import elementwise
@@ -98,7 +99,8 @@ def device_assert(condition: Any, message: str = "") -> None:
     if isinstance(condition, LocalTensor):
         with machine().fusing():
             condition = condition.to(BOOL).min()
-    machine().require(truth(condition), (True, "device_assert failed", f": {message}" * bool(message)), [])
+    failure = ERRORS.index(KernelAssertionError), "device_assert failed", f": {message}" * bool(message)
+    machine().require(truth(condition), failure, [])
 
 
 def device_print(*values: Any) -> None:
