@@ -61,12 +61,18 @@ def _propagate(layer: Any, edge_index: Any, size: Any = None, **given: Any) -> A
 
 # torch_geometric replaces a `propagate` that a class only inherits.
 class GCNConv(nn.GCNConv):  # type: ignore[misc]
+    """torch_geometric's `GCNConv`, with fused message passing."""
+
     propagate = _propagate
 
 
 class SAGEConv(nn.SAGEConv):  # type: ignore[misc]
+    """torch_geometric's `SAGEConv`, with fused message passing."""
+
     propagate = _propagate
 
 
 class GINConv(nn.GINConv):  # type: ignore[misc]
+    """torch_geometric's `GINConv`, with fused message passing."""
+
     propagate = _propagate

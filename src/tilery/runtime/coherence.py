@@ -60,6 +60,7 @@ class Storage:
             return self._host
 
     def holder(self, start: int, stop: int) -> str:
+        """It is "cpu" if the host holds any of the range, else "npu"."""
         with self._lock:
             return "cpu" if self._held.within(start, stop) else "npu"
 
@@ -116,6 +117,7 @@ class Storage:
                 self.needs_checks = self._is_checked or bool(self._borrowed)
 
     def device_wrote(self, start: int, stop: int) -> None:
+        """Makes stale what the host has pulled of the range."""
         with self._lock:
             if self._current:
                 for low, high in self._held.gaps(start, stop):

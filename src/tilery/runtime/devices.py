@@ -34,6 +34,7 @@ class Device:
         return self.cols * self.rows
 
     def fits_in(self, other: Device) -> bool:
+        """Whether what was built for this device runs on `other`."""
         return self.arch == other.arch and self.cols <= other.cols
 
     def __str__(self) -> str:
@@ -69,9 +70,15 @@ def from_name(name: str, n_cols: int | None = None) -> Device:
     return replace(device, cols=whole_number(columns, f"the columns of {device.name}", 1, device.cols))
 
 
-NPU1, NPU1Col1, NPU1Col2, NPU1Col3 = (partial(from_name, "npu1", cols) for cols in (None, 1, 2, 3))
-NPU2, NPU2Col1, NPU2Col2, NPU2Col3 = (partial(from_name, "npu2", cols) for cols in (None, 1, 2, 3))
-NPU2Col4, NPU2Col5, NPU2Col6, NPU2Col7 = (partial(from_name, "npu2", cols) for cols in (4, 5, 6, 7))
+def _shorthand(name: str, n_cols: int | None) -> partial[Device]:
+    make = partial(from_name, name, n_cols)
+    make.__doc__ = f"Short for `from_name({name!r}, {n_cols})`."
+    return make
+
+
+NPU1, NPU1Col1, NPU1Col2, NPU1Col3 = (_shorthand("npu1", cols) for cols in (None, 1, 2, 3))
+NPU2, NPU2Col1, NPU2Col2, NPU2Col3 = (_shorthand("npu2", cols) for cols in (None, 1, 2, 3))
+NPU2Col4, NPU2Col5, NPU2Col6, NPU2Col7 = (_shorthand("npu2", cols) for cols in (4, 5, 6, 7))
 
 
 def as_device(device: Any) -> Device | None:

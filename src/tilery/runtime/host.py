@@ -51,9 +51,11 @@ class KernelResult:
     error: str | None = None
 
     def has_trace(self) -> bool:
+        """Whether the run was traced."""
         return self.trace_config is not None
 
     def is_success(self) -> bool:
+        """Whether it has no `error`."""
         return self.error is None
 
 
@@ -68,10 +70,12 @@ class HostRuntime(ABC):
     """Loads kernels and runs them on tensors. A subclass supplies `device`, `load` and `run`."""
 
     @abstractmethod
-    def device(self) -> Device: ...
+    def device(self) -> Device:
+        """The NPU that it runs kernels on."""
 
     @abstractmethod
-    def load(self, kernel: KernelFiles) -> KernelHandle: ...
+    def load(self, kernel: KernelFiles) -> KernelHandle:
+        """Makes a kernel ready for `run`."""
 
     @abstractmethod
     def run(
@@ -91,6 +95,7 @@ class HostRuntime(ABC):
         """Evicts the context of an image, if it has one."""
 
     def check_device_consistency(self) -> None:
+        """Raises if the current device does not fit this runtime's."""
         current = get_current_device()
         if current is not None and not current.fits_in(self.device()):
             raise HostRuntimeError(
@@ -164,6 +169,7 @@ class HostRuntime(ABC):
 
     @staticmethod
     def read_insts_binary(path: str | os.PathLike[str]) -> Array:
+        """The little-endian uint32 words of a file."""
         return words.read_binary(path)
 
     @staticmethod

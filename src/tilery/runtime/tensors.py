@@ -55,6 +55,7 @@ class NpuTensor(Factories):
 
     @classmethod
     def over(cls, region: Region, base: NpuTensor | None = None) -> Self:
+        """A tensor on bytes that exist already."""
         tensor = cls.__new__(cls)
         tensor.region, tensor._base = region, base
         return tensor
@@ -84,6 +85,7 @@ class NpuTensor(Factories):
         return self.dtype.itemsize
 
     def numel(self) -> int:
+        """The number of elements."""
         return math.prod(self.shape)
 
     def __len__(self) -> int:
@@ -168,6 +170,7 @@ class NpuTensor(Factories):
                 array.flags.writeable = False
 
     def fill_(self, value: Any) -> Self:
+        """Sets every element on the host, and pulls nothing."""
         element = as_elements([value], as_stored_dtype(self.dtype, "fill_"), "fill_: value")[0]
         with self.overwrite() as array:
             array[...] = element

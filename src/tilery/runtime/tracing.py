@@ -56,6 +56,7 @@ class TraceConfig:
         write_hex(self.trace_file, words)
 
     def read_trace(self) -> Array:
+        """The uint32 words of `trace_file`."""
         return read_hex(self.trace_file)
 
     def trace_to_json(self, path: str | os.PathLike[str] | None = None) -> dict[str, Any]:

@@ -194,6 +194,7 @@ class Kernel(TileFunction):
         return found.explain(_device_for(arguments))
 
     def assembly(self, /, *given: Any, **keywords: Any) -> str:
+        """The machine code for these arguments, as text."""
         return self._for(given, keywords)[0].assembly()
 
     def export_npu(

@@ -136,6 +136,7 @@ class PlainValue(Value):
         return Weak(self.expression) if self.is_weak else self.expression
 
     def item(self) -> Any:
+        """As a Python number, in the interpreter."""
         return machine().peek(self.expression).item()
 
     def __bool__(self) -> bool:
