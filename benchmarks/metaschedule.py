@@ -5,11 +5,11 @@ import os
 import tempfile
 import time
 from collections.abc import Iterator
-from contextlib import suppress
 from functools import partial
 
 import numpy as np
 import tvm
+import tvm.s_tir.tensor_intrin  # half a minute, which is not counted against it
 from tvm import te
 from tvm.ir.utils import derived_object
 from tvm.s_tir import meta_schedule
@@ -47,12 +47,17 @@ CASES = {
 class _Deadline(meta_schedule.measure_callback.PyMeasureCallback):
     """The batch of trials that crosses it still counts."""
 
-    def __init__(self) -> None:
-        self._end = time.monotonic() + SECONDS
+    def __init__(self, end: float) -> None:
+        self._end = end
 
     def apply(self, *_) -> None:
         if time.monotonic() > self._end:
             raise TimeoutError
+
+
+def _build(module, target, _):
+    """The default builder imports the intrinsics again for each batch, and passes its own time limit doing so."""
+    return tvm.driver.build(tvm.s_tir.transform.RemoveWeightLayoutRewriteBlock(True)(module), target=target)
 
 
 def _searched(name: str, arrays: list[np.ndarray], result: np.ndarray) -> Call:
@@ -62,11 +67,16 @@ def _searched(name: str, arrays: list[np.ndarray], result: np.ndarray) -> Call:
     target = tvm.target.Target(
         {"kind": "llvm", "mcpu": host().cpu, "mattr": [f"+{each}" for each in features], "num-cores": THREADS}
     )
-    database = meta_schedule.database.MemoryDatabase()
-    callbacks = [*meta_schedule.MeasureCallback.create("default"), _Deadline()]
-    with tempfile.TemporaryDirectory() as folder, suppress(TimeoutError):
-        options = {"database": database, "measure_callbacks": callbacks, "num_tuning_cores": "logical", "seed": 1}
-        meta_schedule.tune_tir(function, target, folder, 1 << 20, **options)
+    database, builder = meta_schedule.database.MemoryDatabase(), meta_schedule.builder.LocalBuilder(f_build=_build)
+    end = time.monotonic() + SECONDS
+    callbacks = [*meta_schedule.MeasureCallback.create("default"), _Deadline(end)]
+    options = {"database": database, "builder": builder, "measure_callbacks": callbacks, "num_tuning_cores": "logical"}
+    with tempfile.TemporaryDirectory() as folder:
+        try:
+            meta_schedule.tune_tir(function, target, folder, 1 << 20, seed=1, **options)
+        except RuntimeError:  # what TVM makes of the deadline's exception
+            if time.monotonic() < end:
+                raise
     console.print(f"{name}: MetaSchedule made {len(database)} trials")
     built = tvm.compile(meta_schedule.tir_integration.compile_tir(database, function, target).mod, target).jit()["main"]
     tensors = [tvm.runtime.from_dlpack(array) for array in (*arrays, result)]
