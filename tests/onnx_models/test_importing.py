@@ -49,6 +49,12 @@ def test_nearest_neighbours_are_rounded_as_in_float32(size, scale, count):
     assert_agrees(model_of(text, wanted=wanted), normal((1, 1, 1, size)), tolerance=0)
 
 
+def test_rounding_keeps_the_sign_of_a_zero():
+    x = np.array([-2.5, -1.5, -0.5, -0.25, -0.0, 0.0, 0.25, 0.5, 0.75, 1.5, 2**23 + 1, -np.inf], "float32")
+    module = tilery.compile(tilery.from_onnx(model_of("(float[12] x) => (float[12] y) { y = Round(x) }")))
+    assert module(x).tobytes() == np.rint(x).tobytes()
+
+
 def test_squeezing_with_an_empty_list_of_axes_drops_every_one():
     model = model_of("(float[1,3,1] x) => (float[3] y) { y = Squeeze(x, axes) }", axes=np.zeros(0, "int64"))
     assert_agrees(model, normal((1, 3, 1)))

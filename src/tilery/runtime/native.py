@@ -135,7 +135,9 @@ def get_num_threads() -> int:
 
 
 def release_compiler_pages() -> None:
-    """Takes LLVM's code and tables, some 70 MiB, out of the resident memory. They come back when they are used."""
+    """Takes LLVM's code, tables and freed heap, some 90 MiB, out of the resident memory until they are used."""
+    with suppress(AttributeError):  # only glibc has it
+        ctypes.CDLL(None).malloc_trim(0)
     with suppress(OSError):
         regions = _UNWRITTEN_LLVM.findall(Path("/proc/self/smaps").read_text(errors="replace"))
         for start, end in ((int(first, 16), int(last, 16)) for first, last in regions):

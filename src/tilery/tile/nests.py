@@ -105,7 +105,7 @@ def reduction(compute: Compute, output: Buffer, target: Target) -> Block:
     *others, last = moving
     lanes, is_costly = access.vector_lanes(compute.value, target), access.arithmetic_cost(compute.value) > 32
     lanes = _register_lanes(target) if size(last) <= 2 * _register_lanes(target) else lanes
-    parallel, terms = ([_serial(axis) for axis in others if axis.reduces == kind] for kind in (False, True))
+    parallel, terms = ([Loop.over(axis) for axis in others if axis.reduces == kind] for kind in (False, True))
     if last.reduces:
         span = lanes * max(1, min(2 if is_costly else 4, size(last) // (2 * lanes)))
         steps, vector = _tiled(last, span)
@@ -136,10 +136,6 @@ def product(compute: Compute, output: Buffer, tile: RegisterTile, target: Target
     terms = Loop(k.name, k, size(k), kind="unrolled", width=1 + target.has_fma)
     inner = [terms, replace(row, kind="unrolled", width=row.extent), vector.vectorised(lanes)]
     return _generate(compute, output, [*((panels, rows) if stays_in_l1 else (rows, panels)), *inner], lanes)
-
-
-def _serial(axis: Axis) -> Loop:
-    return Loop(axis.name, axis, size(axis))
 
 
 def _tiled(axis: Axis, span: int) -> tuple[Loop, Loop]:

@@ -142,7 +142,8 @@ def _round(x: Any) -> Any:
     """To the nearest, and to even on a tie."""
     below = elementwise("floor", [x], None)
     is_odd = elementwise("floor", [below * 0.5], None) * 2 != below
-    return O.where((x - below > 0.5) | ((x - below == 0.5) & is_odd), below + 1, below)
+    above = -(-1 - below)  # so that a zero keeps the sign of x
+    return O.where((x - below > 0.5) | ((x - below == 0.5) & is_odd), above, below)
 
 
 @_activation("Gelu")
