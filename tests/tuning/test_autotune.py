@@ -9,6 +9,11 @@ import tilery
 import tilery.tile as asc2
 from tilery.runtime import NpuTensor
 from tilery.tile import ConstExpr
+from tilery.trials.consensus import Consensus
+from tilery.trials.contest import Timing
+from tilery.trials.launches import Final
+from tilery.trials.records import Failed
+from tilery.trials.workers import perform
 
 
 @asc2.jit
@@ -54,6 +59,72 @@ def test_a_config_that_writes_half_loses_even_as_the_first_and_the_majority(dtyp
     with pytest.warns(UserWarning, match="results are left unwritten"):
         launch(kernel, 1024, dtype)
     assert kernel.best_config == {"tile": 1}
+
+
+@asc2.jit
+def accumulate(x_ptr, total_ptr, size, share: ConstExpr[int]):
+    x, total = asc2.global_tensor(x_ptr, [size]), asc2.global_tensor(total_ptr, [size])
+    for start in range(0, size // share, 64):
+        asc2.copy_out(asc2.copy_in(total, [start], [64]) + asc2.copy_in(x, [start], [64]), total, [start])
+
+
+@pytest.mark.parametrize(
+    ("dtype", "step", "start"), [("float32", 1, 1e4), ("float16", 1, 100), ("float32", 0, 0), ("int32", 0, 0)]
+)
+def test_half_an_update_loses_even_if_the_update_is_small_or_zero(dtype, step, start):
+    kernel, total = asc2.autotune([{"share": 2}, {"share": 1}])(accumulate), np.full(1024, start, dtype)
+    with pytest.warns(UserWarning, match="results are left unwritten"):
+        kernel[1](np.full(1024, step, dtype), total, 1024)
+    assert kernel.best_config == {"share": 1} and (total == start + step).all()
+
+
+@pytest.mark.parametrize(
+    ("before", "right", "other", "agrees"),
+    [
+        (1e4, 1e4 + 1, 1e4 + 1.001, True),
+        (1e4, 1e4 + 1, 1e4 + 2, False),
+        (1e4, 1e4 + 0.001, 1e4, True),
+        (np.nan, 1e4, 1e4 + 1, True),
+        (np.nan, np.inf, 1, False),
+        (0, np.nan, np.nan, True),
+    ],
+)
+def test_what_counts_as_rounding(before, right, other, agrees):
+    consensus = Consensus([np.full(70_000, before, "float32")], np.finfo("float32").eps)
+    for name, value in (("right", right), ("other", other)):
+        consensus.add(name, [np.append(np.full(69_999, right), value).astype("float32")])
+    assert list(consensus.faults()) == ([] if agrees else ["other"])
+
+
+def test_another_grid_has_the_configs_checked_again(monkeypatch):
+    @asc2.jit
+    def fill(out_ptr, tile: ConstExpr[int]):
+        asc2.copy_out(asc2.full([tile], 1, asc2.float32), asc2.global_tensor(out_ptr, [64]), [asc2.block_idx() * tile])
+
+    def challengers_win(job):
+        return (0, Timing(1e-6, 2.0)) if isinstance(job, Final) and job.finalists else perform(job)
+
+    monkeypatch.setattr("tilery.trials.tournament.perform", challengers_win)
+
+    def statuses(grid):
+        (kernel := asc2.autotune([{"tile": 64}, {"tile": 8}])(fill))[grid](out := np.zeros(64, "float32"))
+        assert out.all()
+        return {trial.choices["tile"]: trial.status for trial in kernel.trials}
+
+    with pytest.warns(UserWarning, match="left unwritten"):
+        assert statuses(1) == {64: "ok", 8: "wrong"}
+    assert statuses(1) == {}
+    assert statuses(lambda named: 64 // named["tile"]) == {8: "ok"}
+    with pytest.warns(UserWarning, match="left unwritten"):
+        assert statuses(1) == {8: "wrong"}
+
+
+def test_it_launches_when_the_final_fails(monkeypatch):
+    def failing(job):
+        return Failed("timeout", "a busy machine") if isinstance(job, Final) else perform(job)
+
+    monkeypatch.setattr("tilery.trials.tournament.perform", failing)
+    launch(tuned(16, 64))
 
 
 def test_each_kind_of_failure_costs_one_config():
@@ -113,6 +184,7 @@ def test_mistakes():
     x = np.zeros(8, "float32")
     for mistake, says in [
         (lambda: tuned(), "list of 1 to"),
+        (lambda: asc2.autotune(add_one), "list of 1 to"),
         (lambda: tuned({"tiles": 4}), "no parameter 'tiles'"),
         (lambda: tuned({"x_ptr": x}), "pass arrays at the launch"),
         (lambda: tuned(4, key=["tile"]), "key must list"),
@@ -122,3 +194,5 @@ def test_mistakes():
     ]:
         with pytest.raises(tilery.ArgumentError, match=says):
             mistake()
+    with pytest.raises(asc2.KernelError, match=r"add_one\[grid\]"):
+        tuned(4, 8)(x, x, 8)

@@ -5,11 +5,11 @@ from __future__ import annotations
 import threading
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from functools import partial, update_wrapper
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 
-from tilery.errors import ArgumentError, brief, choices
+from tilery.errors import ArgumentError, KernelError, brief, choices
 from tilery.runtime.native import get_num_threads
 from tilery.tile.frontend.captures import frozen
 from tilery.tile.launch import Kernel, jit
@@ -28,7 +28,7 @@ class TunedKernel:
     """
 
     def __init__(self, kernel: Kernel, configs: Sequence[Config], key: Sequence[str]) -> None:
-        update_wrapper(self, kernel.python, updated=())  # type: ignore[arg-type]
+        update_wrapper(self, kernel.python, updated=())
         self.kernel = kernel
         """The plain kernel, for `explain`, export, or a config of one's own choice."""
         self.configs = _checked_configs(kernel, configs)
@@ -41,6 +41,10 @@ class TunedKernel:
         self._fixed = [place for place in kernel.constants if kernel.parameters[place] not in self._tuned]
         self._chosen: dict[Hashable, Config] = {}
         self._lock = threading.Lock()
+
+    def __call__(self, *given: Any, **keywords: Any) -> NoReturn:
+        name = self.kernel.python.__name__
+        raise KernelError(f"a kernel is launched on a number of blocks: {name}[grid](arguments)")
 
     def __getitem__(self, grid: Grid) -> Callable[..., None]:
         return partial(self._launch, grid)
@@ -83,11 +87,8 @@ def _size_or_value(value: Any) -> Any:
     return value
 
 
-def _checked_configs(kernel: Kernel, configs: Any) -> list[Config]:
+def _checked_configs(kernel: Kernel, configs: Sequence[Config]) -> list[Config]:
     name = kernel.python.__name__
-    is_list = isinstance(configs, Sequence) and all(isinstance(config, Mapping) for config in configs)
-    if not is_list or not 0 < len(configs) <= MAX_CONFIGS:
-        raise ArgumentError(f"autotune: configs must be a list of 1 to {MAX_CONFIGS:,} dicts, got {brief(configs)}")
     for parameter in (each for config in configs for each in config if each not in kernel.parameters):
         raise ArgumentError(
             f"autotune: {name} has no parameter {brief(parameter)}; it has {choices(kernel.parameters)}"
@@ -111,4 +112,7 @@ def autotune(configs: Sequence[Config], key: Sequence[str] = ()) -> Callable[[An
     It does so once for each value of the arguments named in `key` (for an array, its shape), and of the dtypes, the
     other constants and the thread count. The result is kept in the tuning database.
     """
+    is_list = isinstance(configs, Sequence) and all(isinstance(config, Mapping) for config in configs)
+    if not is_list or not 0 < len(configs) <= MAX_CONFIGS:
+        raise ArgumentError(f"autotune: configs must be a list of 1 to {MAX_CONFIGS:,} dicts, got {brief(configs)}")
     return lambda kernel: TunedKernel(kernel if isinstance(kernel, Kernel) else jit(kernel), configs, key)

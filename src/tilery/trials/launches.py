@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import time
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
@@ -42,7 +43,7 @@ class Snapshot:
             size = end + shift
             self._layout[place] = slice(address + shift, address + shift + array.nbytes), as_dtype(array.dtype)
         self._bytes: Array = np.zeros(size, np.uint8)
-        self.written = sorted(written)
+        self.written, self._read = sorted(written), sorted(read)
         self._updated = [
             self._layout[place][0]
             for place in written
@@ -56,6 +57,23 @@ class Snapshot:
     def array(self, place: int, memory: Array | None = None) -> Array:
         span, dtype = self._layout[place]
         return (self._bytes if memory is None else memory)[span].view(dtype.numpy)
+
+    def with_noise(self) -> Snapshot | None:
+        """With random values in the arrays that are read and hold only zeros; None if there is no such array.
+
+        Integers may be offsets or flags, so they change only if there is nothing but zeros.
+        """
+        blank = [place for place in self._read if not self.array(place).any()]
+        blank = [place for place in blank if self._layout[place][1].is_float] or (blank if blank == self._read else [])
+        if not blank:
+            return None
+        noisy, random = copy.copy(self), np.random.default_rng(0)
+        noisy._bytes = self._bytes.copy()
+        for place in blank:
+            array = noisy.array(place)
+            noise = random.random(array.size, np.float32)
+            array[...] = noise if self._layout[place][1].is_float else noise < 0.5
+        return noisy
 
     def memory(self) -> Array:
         memory = aligned_empty(self._bytes.shape, self._bytes.dtype, "a copy of the arguments")

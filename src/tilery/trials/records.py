@@ -39,4 +39,4 @@ class Winner:
     speedup: float
     trials: int
     rivals: Sequence[str] = ()
-    """Of a fixed list of candidates, those that it has been ranked against."""
+    """Of a fixed list of candidates, those that it has been ranked against; and who won or failed on which grid."""
