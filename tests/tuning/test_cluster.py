@@ -63,3 +63,8 @@ def test_an_address_where_nothing_listens():
         silent.bind(("127.0.0.1", 0))
         with pytest.raises(tilery.TuningError, match="cannot reach a Ray cluster"):
             RayExecutor(f"127.0.0.1:{silent.getsockname()[1]}")
+
+
+def test_an_address_is_text():
+    with pytest.raises(tilery.ArgumentError, match="host:port"):
+        RayExecutor(6379)

@@ -1,10 +1,13 @@
 """`tune`, with real workers. No test depends on which schedule is really the fastest."""
 
+import os
 import signal
 import sqlite3
-from contextlib import closing
+import time
+from contextlib import closing, suppress
 from pathlib import Path
 
+import filelock
 import numpy as np
 import pytest
 from support.harness import check_module, finished, graph_of, integers, normal, python
@@ -13,10 +16,14 @@ from support.saboteurs import Rigged, Sabotage
 
 import tilery
 import tilery.op as O
+from tilery import config
 from tilery.backends.llvm import Backend
+from tilery.cli.tuning import result_text
 from tilery.schedule.partition import Partition
 from tilery.trials.database import Database
 from tilery.trials.setting import Setting
+from tilery.tuning.executors import InPlace
+from tilery.tuning.jobs import Baseline, Caught, Final
 
 A, B = integers((37, 29)), integers((29, 53))
 TUNE = """
@@ -52,6 +59,71 @@ def test_compile_uses_the_winner_wherever_the_same_kernel_occurs(tmp_path):
     assert tilery.compile(graph).assembly() == tilery.compile(graph, schedule=result.schedule).assembly() != default
     assert tilery.compile(graph, tuned=False).assembly() == default
     assert "tuned" not in tilery.compile(graph_of(O.matmul, A[1:], B)).explain()
+
+
+def test_a_new_file_does_not_cost_the_winner_that_compile_has(tmp_path):
+    best = tilery.tune(product(), 3, executor=Rigged(), search="random").trials[0].candidate
+    tuned = tilery.compile(graph := product()).assembly()
+    result = tilery.tune(graph, 0, database=tmp_path / "empty.sqlite", executor=Rigged())
+    assert tilery.compile(graph, schedule=result.schedule).assembly() == tuned
+    tilery.tune(graph, 2, database=tmp_path / "team.sqlite", executor=Rigged(lambda each: 2.0 if each == best else 1.0))
+    assert tilery.compile(graph).assembly() == tuned
+
+
+def test_a_file_of_ones_own_is_enough(database, tmp_path):
+    database.mkdir()
+    with pytest.warns(UserWarning, match="compile will not use the result"):
+        assert tilery.tune(product(), 1, database=tmp_path / "own.sqlite", executor=Rigged()).speedup == 2
+
+
+def test_with_no_trial_the_default_is_timed():
+    result = tilery.tune(product(), 0)
+    assert result.seconds > 0 and result.progress == [result.seconds]
+    assert "no other schedule was tried" in result_text("product", result)
+
+
+def test_a_finalist_that_is_wrong_once_never_wins():
+    class Flaky(Rigged):
+        def submit(self, function, job):
+            if isinstance(job, Final) and len(job.candidates) == 2:
+                return InPlace().submit(Caught, "wrong", "a race", job.candidates[0])
+            return super().submit(function, job)
+
+    first, second = tilery.tune(product(), 2, executor=Rigged(), search="random").trials
+    for executor in (Flaky(), Rigged()):
+        result = tilery.tune(product(), 0, executor=executor)
+        statuses = {trial.candidate: trial.status for trial in result.kernels[0].trials}
+        assert statuses == {first.candidate: "wrong", second.candidate: "ok"} and result.speedup == 2
+
+
+def test_limits_allow_for_a_new_worker_even_if_the_first_was_ready():
+    class Watching(InPlace):
+        def submit(self, function, job):
+            if isinstance(job, Baseline):
+                ready.extend(function(job)[1] for _ in range(2))
+            return super().submit(function, job)
+
+    ready = []
+    tilery.tune(product(), 0, executor=Watching())
+    assert ready[0] == ready[1]
+
+
+def test_a_suspended_tuner_keeps_nobody_waiting():
+    process = python(TUNE.format(1000), wait=False)
+    try:
+        process.stdout.readline()
+        lock = filelock.FileLock(config.cache_folder() / f"timing-{os.uname().nodename}.lock")
+        with suppress(filelock.Timeout):
+            while process.poll() is None:  # until a trial is under way
+                with lock.acquire(0):
+                    pass
+                time.sleep(0.005)
+        process.send_signal(signal.SIGSTOP)
+        with lock.acquire(60):
+            pass
+    finally:
+        process.kill()
+        process.communicate(timeout=60)
 
 
 def test_a_result_holds_for_its_thread_count_and_cpu_only(monkeypatch):
@@ -126,6 +198,8 @@ def test_a_model_spends_its_trials_where_its_time_goes():
         ({"trials": -1}, "trials"),
         ({"trials": 1.5}, "trials"),
         ({"seconds": float("nan")}, "seconds"),
+        ({"seconds": 10**400}, "seconds"),
+        ({"database": "a\0b"}, "database"),
         ({"seed": "x"}, "seed"),
         ({"database": 3}, "database"),
         ({"executor": "ray"}, "executor"),
@@ -174,6 +248,16 @@ def test_a_damaged_winner_gives_way_to_the_default(candidate, database):
     with pytest.warns(UserWarning, match="default schedules"):
         np.testing.assert_array_equal(tilery.compile(product())(A, B), A @ B)
     assert tilery.tune(product(), 0).speedup >= 1
+
+
+def test_a_row_with_text_for_a_number_is_reported(database):
+    tilery.tune(product(), 1, executor=Rigged())
+    for table in ("trials", "winners"):
+        execute(database, f"UPDATE {table} SET speedup = 'fast'")
+    with pytest.warns(UserWarning, match="'fast' as its speedup"):
+        tilery.compile(product())
+    with pytest.raises(tilery.TuningError, match="'fast' as its speedup"):
+        tilery.tune(product(), 1)
 
 
 def test_the_sample_of_format_1_opens(database):

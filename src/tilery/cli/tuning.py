@@ -42,9 +42,9 @@ def result_text(target: str, result: TuningResult) -> str:
     lost = Counter(trial.status for trial in result.trials if trial.status != "ok")
     earlier = sum(len(kernel.trials) for kernel in result.kernels) - len(result.trials)
     counts = [f"{len(result.trials)} trials", *(f"{count} {status}" for status, count in lost.items())]
-    verdict = (
-        f"{result.speedup:.2f} times as fast as the default" if result.speedup > 1 else "the default is still the best"
-    )
+    verdict = "the default is still the best" if result.kernels else "no other schedule was tried"
+    if result.speedup > 1:
+        verdict = f"{result.speedup:.2f} times as fast as the default"
     lines = [
         f"{target}: {', '.join(counts)}" + f", and {earlier} from other runs" * (earlier > 0),
         f"best {result.seconds * 1e3:.4g} ms: {verdict}",

@@ -20,7 +20,7 @@ _GRACE_SECONDS = 5
 _SCREENING = ((1, 0.6), (3, 0.97), (7, 0.0))
 """Rounds, and the speedup that earns the next ones."""
 SCREENING_ROUNDS = sum(rounds for rounds, _ in _SCREENING)
-_SELECTION_ROUNDS, CONFIRMATION_ROUNDS = 15, 25
+_SELECTION_ROUNDS, CONFIRMATION_ROUNDS, _UNOPPOSED_ROUNDS = 15, 25, 5
 FINAL_TURNS = _SELECTION_ROUNDS * (FINALISTS + 2) + 2 * CONFIRMATION_ROUNDS
 
 
@@ -55,7 +55,9 @@ def final(standing: Timer, finalists: Sequence[Timer]) -> tuple[int | None, Timi
     The fastest of several owes some of its lead to luck, so it has to win again in rounds of its own.
     """
     turns = {"standing": _turn_of(standing)} | {str(place): _turn_of(each) for place, each in enumerate(finalists)}
-    best = "0" if finalists else "standing"
+    if not finalists:
+        return None, Timing(interleave(turns, _UNOPPOSED_ROUNDS).seconds("standing"), 1.0)
+    best = "0"
     if len(finalists) > 1:
         selection = interleave(turns, _SELECTION_ROUNDS)
         best = max(list(turns)[1:], key=partial(selection.speedup, over="standing"))

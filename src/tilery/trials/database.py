@@ -11,7 +11,7 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from tilery.errors import TuningError
+from tilery.errors import TuningError, brief
 from tilery.trials.records import Trial, Winner
 from tilery.trials.setting import Setting
 
@@ -33,7 +33,15 @@ _SCHEMA = (
     f"PRAGMA application_id = {_APPLICATION}",
     f"PRAGMA user_version = {FORMAT_VERSION}",
 )
-_JSON_COLUMNS: dict[str, type] = {"choices": dict, "rivals": list}
+_JSON_COLUMNS = {"choices": dict, "rivals": list}
+_COLUMN_TYPES: dict[str, Any] = {
+    **_JSON_COLUMNS,
+    "candidate": str | None,
+    "seconds": float | None,
+    "speedup": float | None,
+    "trials": int,
+}
+"""The rest hold text."""
 _KEY = ":computation, :cpu, :threads, :compiler"
 _MATCHES = f"(computation, cpu, threads, compiler) = ({_KEY})"
 
@@ -89,8 +97,8 @@ class Database:
 
     def _select(self, query: str, computations: Iterable[str]) -> list[tuple[str, list[Any]]]:
         with self._transaction(writes=False) as connection:
-            connection.row_factory = _decoded
             wanted = () if self._is_blank(connection) else computations
+            connection.row_factory = _decoded
             return [(each, row) for each in wanted for row in connection.execute(query, self._row(each))]
 
     def _row(self, computation: str, **values: Any) -> dict[str, Any]:
@@ -127,8 +135,14 @@ class Database:
 
 
 def _decoded(cursor: sqlite3.Cursor, row: tuple[Any, ...]) -> list[Any]:
-    kinds = [_JSON_COLUMNS.get(name) for name, *_ in cursor.description]
-    return [kind(json.loads(value)) if kind else value for kind, value in zip(kinds, row, strict=True)]
+    """SQLite lets any column hold anything."""
+    values = []
+    for (name, *_), stored in zip(cursor.description, row, strict=True):
+        value = json.loads(stored) if name in _JSON_COLUMNS else stored
+        if not isinstance(value, _COLUMN_TYPES.get(name, str)):
+            raise ValueError(f"a row has {brief(stored)} as its {name}")
+        values.append(value)
+    return values
 
 
 def _stored(value: Any) -> Any:

@@ -25,9 +25,9 @@ from tilery.trials.setting import this_compiler, this_cpu
 
 Result = TypeVar("Result")
 
-_START_SECONDS = 120
+_START_SECONDS = 180
 _QUEUE_SECONDS = 60
-"""A tuner that keeps the machine for longer may have been suspended."""
+"""A job that keeps the machine for longer may never end."""
 _START = "import sys; sys.path[:] = sys.argv[2:]; from tilery.trials.workers import serve; serve(int(sys.argv[1]))"
 
 
@@ -62,7 +62,7 @@ class _Worker:
     def run(self, job: Job[Result]) -> Result | Failed:
         try:
             self._connection.send(job)
-            for limit in (_START_SECONDS, job.limit):  # it answers once when it has the job, and again when done
+            for limit in (_START_SECONDS, job.limit):  # it answers once when it starts the job, and again when done
                 if not self._connection.poll(limit):
                     return Failed("timeout", f"it was stopped after {limit:.3g} s")
                 answer: Result | Failed = self._connection.recv()
@@ -84,18 +84,17 @@ def perform(job: Job[Result]) -> Result | Failed:
     """What an executor is given to call. On one machine, jobs wait for each other."""
     if job.machine != (here := (this_cpu(), this_compiler())):
         raise TuningError(f"timings for {' with '.join(job.machine)} cannot be made on {' with '.join(here)}")
-    with _machine():
-        worker, is_sound = _take_worker(), False
-        try:
-            answer = worker.run(job)
-            # Wrong code may have written anywhere.
-            is_sound = not isinstance(answer, Failed) or answer.status == "refused"
-            return answer
-        finally:
-            if is_sound:
-                _idle.append(worker)
-            else:
-                worker.close()
+    worker, is_sound = _take_worker(), False
+    try:
+        answer = worker.run(job)
+        # Wrong code may have written anywhere.
+        is_sound = not isinstance(answer, Failed) or answer.status == "refused"
+        return answer
+    finally:
+        if is_sound:
+            _idle.append(worker)
+        else:
+            worker.close()
 
 
 def dismiss_workers() -> None:
@@ -115,6 +114,7 @@ def _take_worker() -> _Worker:
 
 @contextmanager
 def _machine() -> Iterator[None]:
+    """Workers hold it, not tuners, so that a tuner that is suspended keeps nobody waiting."""
     with ExitStack() as held:
         with suppress(OSError, NotImplementedError):  # without the lock, timings are only noisier
             config.cache_folder().mkdir(mode=0o700, parents=True, exist_ok=True)
@@ -130,8 +130,10 @@ def serve(descriptor: int) -> None:
     threading.Thread(target=_listen, args=(connection, jobs), daemon=True).start()
     while True:
         job = jobs.get()
-        connection.send(None)
-        connection.send(_answer(job))
+        with _machine():
+            connection.send(None)
+            answer = _answer(job)
+        connection.send(answer)
 
 
 def _listen(connection: Connection, jobs: queue.SimpleQueue[Job[Any]]) -> None:

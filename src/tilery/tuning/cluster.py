@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 from urllib.parse import urlsplit
 
 from tilery import config
-from tilery.errors import TuningError
+from tilery.errors import ArgumentError, TuningError, brief
 from tilery.trials.setting import this_compiler, this_cpu
 from tilery.tuning.extras import extra
 
@@ -28,6 +28,8 @@ class RayExecutor(Executor):
     """
 
     def __init__(self, address: str = "auto") -> None:
+        if not isinstance(address, str):
+            raise ArgumentError(f"RayExecutor: address must be 'auto' or 'host:port', got {brief(address)}")
         self._ray = ray = extra("ray")
         self._connected = not ray.is_initialized()
         if self._connected:
@@ -36,17 +38,17 @@ class RayExecutor(Executor):
                 ray.init(address, logging_level="ERROR", log_to_driver=False)
             except (OSError, ValueError, RuntimeError) as problem:
                 raise TuningError(f"cannot reach a Ray cluster at {address!r}: {problem}") from None
-        self.nodes: dict[str, float] = {}
+        self._nodes: dict[str, float] = {}
         """The CPUs of each node that is used, by its id."""
         self.left_out: dict[str, str] = {}
-        """Why each other node is not."""
+        """Why a node is not used, by its id."""
         self._survey()
         self._free: queue.SimpleQueue[str | None] = queue.SimpleQueue()
-        for node in self.nodes:
+        for node in self._nodes:
             self._free.put(node)
-        self._threads = ThreadPoolExecutor(max(1, len(self.nodes)))
+        self._threads = ThreadPoolExecutor(max(1, len(self._nodes)))
         self._running: set[Any] = set()
-        if not self.nodes:
+        if not self._nodes:
             self.shutdown()
             reasons = "; ".join(sorted(set(self.left_out.values()))) or "none has CPUs"
             raise TuningError(f"no node can stand in for {this_cpu()}: {reasons}. Run the tuner on one of the nodes")
@@ -54,7 +56,7 @@ class RayExecutor(Executor):
     @property
     def slots(self) -> int:
         """How many trials `tune` keeps under way."""
-        return len(self.nodes)
+        return len(self._nodes)
 
     def _survey(self) -> None:
         cpus = {each["NodeID"]: each["Resources"].get("CPU", 0) for each in self._ray.nodes() if each["Alive"]}
@@ -71,7 +73,7 @@ class RayExecutor(Executor):
             elif cores < min(config.thread_count(), config.available_cores()):
                 self.left_out[node] = f"it has only {cores} cores"
             else:
-                self.nodes[node] = cpus[node]
+                self._nodes[node] = cpus[node]
 
     def _start(self, node: str, cpus: float, function: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any:
         place = extra("ray.util.scheduling_strategies").NodeAffinitySchedulingStrategy(node, soft=False)
@@ -86,17 +88,17 @@ class RayExecutor(Executor):
             self._free.put(None)
             raise TuningError("the Ray cluster has lost all the nodes that were used")
         errors = self._ray.exceptions
-        self._running.add(task := self._start(node, self.nodes[node], function, *arguments, **keywords))
+        self._running.add(task := self._start(node, self._nodes[node], function, *arguments, **keywords))
         try:
             result: Result = self._ray.get(task)
             return result
         except (errors.NodeDiedError, errors.TaskUnschedulableError, errors.LocalRayletDiedError):
-            del self.nodes[node]
+            del self._nodes[node]
             raise
         finally:
             self._running.remove(task)
-            if node in self.nodes or not self.nodes:
-                self._free.put(node if self.nodes else None)
+            if node in self._nodes or not self._nodes:
+                self._free.put(node if self._nodes else None)
 
     def shutdown(self, wait: bool = True, *, cancel_futures: bool = False) -> None:
         """Stops what is still running, and leaves the cluster if it was joined for this."""

@@ -31,7 +31,7 @@ class Bench:
     """A kernel with its data, the interpreter's result, and its default schedule."""
 
     def __init__(self, excerpt: Excerpt, target: Target) -> None:
-        self._target = target
+        self._target, start = target, time.perf_counter()
         for positive in (False, True):  # NaNs would hide a wrong result
             self._graph = excerpt.graph(positive=positive)
             self._inputs = excerpt.random(self._graph.inputs_nodes, seed=0, positive=positive)
@@ -45,6 +45,7 @@ class Bench:
         self._node = parts[0].kernel.node
         self._default = self.built(None)
         self._outputs = [parameter.empty() for parameter in self._default.outputs]
+        self.ready_seconds = time.perf_counter() - start
 
     @property
     def default(self) -> Timer:
@@ -77,9 +78,8 @@ class Baseline(Job[tuple[float, float]]):
     target: Target
 
     def run(self) -> tuple[float, float] | Failed:
-        start = time.perf_counter()
         bench = _bench(self.excerpt, self.target)
-        return bench.fault() or (min(bench.default(1) for _ in range(3)), time.perf_counter() - start)
+        return bench.fault() or (min(bench.default(1) for _ in range(3)), bench.ready_seconds)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -97,6 +97,13 @@ class Screening(Job[Timing]):
         return bench.built(self.candidate)
 
 
+@dataclass(frozen=True)
+class Caught(Failed):
+    """A finalist that has passed its trial, and is wrong after all."""
+
+    candidate: str
+
+
 @dataclass(frozen=True, kw_only=True)
 class Final(Job[tuple[str | None, Timing]]):
     excerpt: Excerpt
@@ -109,10 +116,14 @@ class Final(Job[tuple[str | None, Timing]]):
         for candidate in self.candidates:
             with suppress(ScheduleError):  # the last winner's row may have been damaged
                 built[candidate] = bench.built(candidate)
-        right = [candidate for candidate, executable in built.items() if not bench.fault(executable)]
-        place, timing = contest.final(bench.default, [bench.timer(built[candidate]) for candidate in right])
-        # A race between threads may show only now and then.
-        return (None, timing) if place is None else bench.fault(built[right[place]]) or (right[place], timing)
+        for candidate, executable in built.items():
+            if fault := bench.fault(executable):
+                return Caught(fault.status, fault.message, candidate)
+        place, timing = contest.final(bench.default, list(map(bench.timer, built.values())))
+        winner = None if place is None else list(built)[place]
+        if winner and (fault := bench.fault(built[winner])):  # a race between threads may show only now and then
+            return Caught(fault.status, fault.message, winner)
+        return winner, timing
 
 
 @dataclass(frozen=True, kw_only=True)

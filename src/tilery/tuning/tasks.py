@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterable, Iterator
+import time
+from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import Executor
 from random import Random
 from typing import Any
@@ -27,15 +28,24 @@ _MOST_REPEATS = 200
 
 class Task:
     def __init__(
-        self, name: str, excerpt: Excerpt, space: Space, target: Target, database: Database, executor: Executor
+        self,
+        name: str,
+        excerpt: Excerpt,
+        space: Space,
+        target: Target,
+        databases: Sequence[Database],
+        executor: Executor,
     ) -> None:
+        """The trials go to the first database. The winners of all have a say, since the new one replaces them."""
         self.name, self.key = name, excerpt.key
         self._excerpt, self._space, self._target = excerpt, space, target
-        self._database, self._executor = database, executor
-        self.trials = database.trials(self.key)
+        self._database, self._databases, self._executor = databases[0], databases, executor
+        self.trials = self._database.trials(self.key)
         self.default_seconds: float | None = None
         self.problem = ""
         """Why it cannot be tuned."""
+        self.waited_seconds = 0.0
+        """For its default to be checked and timed."""
         self._ready_seconds = 0.0
         self._points: Iterator[Point] = iter(())
         self._claims: set[str] = set()
@@ -48,7 +58,7 @@ class Task:
     def begin(self, search: Search, seed: int) -> None:
         """What has won on other machines is tried first."""
         random = Random(repr((seed, self.key, len(self.trials))))
-        hints = map(self._space.at, self._database.winning_choices(self.key))
+        hints = map(self._space.at, [hint for each in self._databases for hint in each.winning_choices(self.key)])
         self._points = self._untried(itertools.chain(hints, search(self._space, self.trials, random)), self._space)
 
     def _untried(self, *streams: Iterable[Point]) -> Iterator[Point]:
@@ -65,16 +75,19 @@ class Task:
 
     def claim(self) -> Point | None:
         """The next point that no tuner has tried; None when there is no more, or the kernel cannot be tuned."""
-        if not self._is_ready():
+        if not self.is_ready():
             return None
         point = next((each for each in self._points if self._database.claim(self.key, each.candidate)), None)
         if point is not None:
             self._claims.add(point.candidate)
         return point
 
-    def _is_ready(self) -> bool:
+    def is_ready(self) -> bool:
+        """The first call checks and times the default."""
         if self.default_seconds is None and not self.problem:
+            start = time.monotonic()
             result = insist(self._executor, jobs.Baseline(**self._terms(PREPARATION_SECONDS)))
+            self.waited_seconds = time.monotonic() - start
             if isinstance(result, Failed):
                 self.problem = f"{self.name!r} cannot be tuned, since its default schedule fails: {result.message}"
             else:
@@ -114,19 +127,27 @@ class Task:
         return contest.FINALISTS * trial_seconds + contest.seconds_for(contest.FINAL_TURNS, self.default_seconds or 0)
 
     def conclude(self) -> Winner | None:
-        """Times the best trials of any tuner again, and the last winner with them. None if that cannot be done."""
+        """Times the best trials of any tuner again, and the last winners with them. None if that cannot be done."""
         self.trials[:] = self._database.trials(self.key)
-        if not self.trials or not self._is_ready():
+        last = [winner for each in self._databases for winner in each.winners([self.key]).values()]
+        if not (self.trials or any(winner.candidate for winner in last)) or not self.is_ready():
             return None
         ranked = sorted(self.trials, key=lambda trial: -(trial.speedup or 0))[: contest.FINALISTS]
         finalists = {each.candidate: each.choices for each in ranked if (each.speedup or 0) > contest.MARGIN}
-        if (last := self._database.winners([self.key]).get(self.key)) and last.candidate:
-            finalists[last.candidate] = last.choices
-        limit = self._limit(len(finalists) + 1, contest.FINAL_TURNS)
-        result = insist(self._executor, jobs.Final(candidates=list(finalists), **self._terms(limit)))
+        wrong = {trial.candidate for trial in self.trials if trial.status == "wrong"}
+        finalists |= {each.candidate: each.choices for each in last if each.candidate and each.candidate not in wrong}
+        while isinstance(result := self._final(list(finalists)), jobs.Caught):
+            choices = finalists.pop(result.candidate)
+            self._database.record(self.key, as_trial(self.name, result.candidate, choices, result))
+            self.trials[:] = self._database.trials(self.key)
         if isinstance(result, Failed):
             self.problem = f"{self.name!r} keeps the schedule that it had, since its final failed: {result.message}"
             return None
         candidate, timing = result
         self.default_seconds = timing.seconds * timing.speedup
-        return Winner(candidate, finalists[candidate] if candidate else {}, timing.speedup, len(self.trials))
+        count = max([len(self.trials), *(winner.trials for winner in last)])
+        return Winner(candidate, finalists[candidate] if candidate else {}, timing.speedup, count)
+
+    def _final(self, candidates: list[str]) -> tuple[str | None, Timing] | Failed:
+        limit = self._limit(len(candidates) + 1, contest.FINAL_TURNS)
+        return insist(self._executor, jobs.Final(candidates=candidates, **self._terms(limit)))

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import math
 import os
+import sys
 import time
 import warnings
 from collections.abc import Callable
 from concurrent.futures import FIRST_COMPLETED, Executor, Future, wait
 from numbers import Real
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 from tilery import config
 from tilery.backends.llvm import Backend
@@ -74,7 +75,9 @@ def tune(
 def _deadline(trials: int | None, seconds: Any) -> float:
     if seconds is None:
         seconds = DEFAULT_SECONDS if trials is None else math.inf
-    elif isinstance(seconds, bool) or not isinstance(seconds, Real) or not 0 < float(seconds) < math.inf:
+    elif (
+        isinstance(seconds, bool) or not isinstance(seconds, Real) or not 0 < cast(float, seconds) < sys.float_info.max
+    ):
         raise ArgumentError(f"tune: seconds must be a number above 0, got {brief(seconds)}")
     return time.monotonic() + float(seconds)
 
@@ -85,7 +88,7 @@ def _check(graph: Graph, database: Any, executor: Any, search: Any, on_trial: An
             f"tune: schedules depend on sizes and dtypes, and {graph.name!r} leaves some open. Tune "
             "graph.specialised(types) or from_onnx(path, shapes); the open graph then uses the result for those sizes"
         )
-    if not isinstance(database, str | os.PathLike | None):
+    if not isinstance(database, str | os.PathLike | None) or "\0" in str(database):
         raise ArgumentError(f"tune: database must be a path, got {brief(database)}")
     if not isinstance(executor, Executor | None):
         raise ArgumentError(f"tune: executor must be a concurrent.futures.Executor, got {brief(executor)}")
@@ -99,14 +102,25 @@ def _check(graph: Graph, database: Any, executor: Any, search: Any, on_trial: An
         raise CompileError(target.why_not_runnable())
 
 
+def _opened(path: Path, setting: Setting) -> list[Database]:
+    """That file, and the one that `compile` reads if it is another and can be used."""
+    chosen, usual = Database(path, setting), Database(config.tuning_database(), setting)
+    chosen.create()
+    if usual.path == path:
+        return [chosen]
+    try:
+        usual.create()
+    except TuningError as problem:
+        warnings.warn(f"compile will not use the result by itself: {problem}", stacklevel=4)
+        return [chosen]
+    return [chosen, usual]
+
+
 class _Run:
     def __init__(self, backend: Backend, path: Path, executor: Executor) -> None:
         self._backend, self._executor, self._target = backend, executor, target_for()
         graph, setting = backend.graph, Setting.of(self._target)
-        self._databases = [Database(each, setting) for each in dict.fromkeys([path, config.tuning_database()])]
-        """The second is the one that `compile` reads."""
-        for each in self._databases:
-            each.create()
+        self._databases = _opened(path, setting)
         partition = Partition(graph, {})
         running = [part for part in partition.parts if not part.folds]
         tunable = [part for part in running if part.is_tunable and part.kernel.node.uid in graph.nodes]
@@ -120,7 +134,7 @@ class _Run:
                 Excerpt.of(part, partition, is_model=graph.is_model),
                 Space(part, self._target),
                 self._target,
-                self._databases[0],
+                self._databases,
                 executor,
             )
             for part in sorted(self._parts.values(), key=lambda part: -self._shares[part.key])
@@ -169,12 +183,15 @@ class _Run:
         if not self._trials:
             return False
         now = time.monotonic()
-        finals = sum(task.final_seconds((now - start) / len(self._trials)) for task in self._tasks)
+        trial_seconds = (now - start - sum(task.waited_seconds for task in self._tasks)) / len(self._trials)
+        finals = sum(task.final_seconds(trial_seconds) for task in self._tasks)
         confirmation = self._whole.confirmation_seconds if self._whole else 0
         return now + min(finals + confirmation, (deadline - start) / 2) > deadline
 
     def conclude(self) -> TuningResult:
         winners = {task.key: winner for task in self._tasks if (winner := task.conclude())}
+        if self._whole is None:
+            self._tasks[0].is_ready()  # with no trial, nothing has timed the default yet
         problems = [task.problem for task in self._tasks if task.problem]
         if problems and not winners:
             raise TuningError(problems[0])
