@@ -1,7 +1,6 @@
 """Every setting. The environment is read at each use, so a program may change it."""
 
 import math
-import operator
 import os
 from collections.abc import Iterator
 from functools import cache
@@ -9,7 +8,7 @@ from pathlib import Path
 
 import platformdirs
 
-from tilery.errors import ArgumentError, brief
+from tilery.counts import whole_number
 
 VERSION = "0.1.0"
 MAX_THREADS = 256
@@ -58,23 +57,6 @@ def thread_count() -> int:
 def choose_thread_count(count: int) -> None:
     global _chosen_threads
     _chosen_threads = whole_number(count, "the number of threads", 1, MAX_THREADS)
-
-
-def as_integer(value: object) -> int | None:
-    """`value` as an int if it is a Python or NumPy integer. A bool is not one."""
-    if isinstance(value, bool):
-        return None
-    try:
-        return operator.index(value)  # type: ignore[arg-type]
-    except TypeError:
-        return None
-
-
-def whole_number(value: object, what: str, low: int, high: int, error: type[Exception] = ArgumentError) -> int:
-    number = as_integer(value)
-    if number is None or not low <= number <= high:
-        raise error(f"{what} must be a whole number from {low} to {high}, got {brief(value)}")
-    return number
 
 
 @cache

@@ -56,6 +56,10 @@ class Target:
     def is_runnable(self) -> bool:
         return self.architecture == host().architecture and self.features <= host().features
 
+    def check_runnable(self) -> None:
+        if not self.is_runnable:
+            raise CompileError(self.why_not_runnable())
+
     def why_not_runnable(self) -> str:
         machine = host()
         lack = f"lacks {', '.join(sorted(self.features - machine.features))}"

@@ -1,5 +1,8 @@
 """`@tile.autotune`."""
 
+import sqlite3
+from contextlib import closing
+
 import numpy as np
 import pytest
 import torch
@@ -176,6 +179,15 @@ def test_graphs_and_the_interpreter_take_the_first_config(monkeypatch):
 
 def test_it_launches_without_a_usable_database(database):
     database.mkdir()
+    with pytest.warns(UserWarning, match="will not be kept"):
+        assert len(launch(tuned(16, 64))) == 2
+
+
+@pytest.mark.parametrize("table", ["trials", "winners"])
+def test_it_launches_with_a_damaged_row(table, database):
+    launch(tuned(16, 64))
+    with closing(sqlite3.connect(database)) as connection, connection:
+        connection.execute(f"UPDATE {table} SET choices = '3'")
     with pytest.warns(UserWarning, match="will not be kept"):
         assert len(launch(tuned(16, 64))) == 2
 

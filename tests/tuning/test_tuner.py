@@ -21,6 +21,7 @@ from tilery.backends.llvm import Backend
 from tilery.cli.tuning import result_text
 from tilery.schedule.partition import Partition
 from tilery.trials.database import Database
+from tilery.trials.records import Failed
 from tilery.trials.setting import Setting
 from tilery.tuning.executors import InPlace
 from tilery.tuning.jobs import Baseline, Caught, Final
@@ -94,6 +95,19 @@ def test_a_finalist_that_is_wrong_once_never_wins():
         result = tilery.tune(product(), 0, executor=executor)
         statuses = {trial.candidate: trial.status for trial in result.kernels[0].trials}
         assert statuses == {first.candidate: "wrong", second.candidate: "ok"} and result.speedup == 2
+
+
+def test_a_finalist_that_crashes_costs_only_itself():
+    class Crashing(Rigged):
+        def submit(self, function, job):
+            if isinstance(job, Final) and second.candidate in job.candidates:
+                return InPlace().submit(Failed, "crashed", "a stray write")
+            return super().submit(function, job)
+
+    first, second = tilery.tune(product(), 2, executor=Rigged(), search="random").trials
+    result = tilery.tune(product(), 0, executor=Crashing())
+    statuses = {trial.candidate: trial.status for trial in result.kernels[0].trials}
+    assert statuses == {first.candidate: "ok", second.candidate: "crashed"} and result.speedup == 2
 
 
 def test_limits_allow_for_a_new_worker_even_if_the_first_was_ready():

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from tilery import casting
-from tilery.config import as_integer
+from tilery.counts import as_integer
 from tilery.dtypes import UINT4X32, Array, DType
 from tilery.errors import ArgumentError, brief
 

@@ -11,7 +11,7 @@ from tilery.arrays.interchange import as_stored_array, as_writable_array
 from tilery.arrays.memory import aligned_empty, bytes_of, count_while_alive, pieces
 from tilery.arrays.ndarray import Ndarray
 from tilery.arrays.shapes import Dims, Padding, as_dims, interior
-from tilery.config import as_integer
+from tilery.counts import as_integer
 from tilery.dtypes import Array, as_stored_dtype, dtype_name
 from tilery.errors import ArgumentError
 

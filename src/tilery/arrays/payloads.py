@@ -17,7 +17,7 @@ from tilery.arrays.memory import aligned_empty, bytes_of, pieces
 from tilery.arrays.ndarray import Ndarray
 from tilery.arrays.shapes import Dims, Padding, as_dims, interior, logical_dims
 from tilery.arrays.sources import Descriptor, Source, Stream, descriptor_of, name_of
-from tilery.config import whole_number
+from tilery.counts import whole_number
 from tilery.dtypes import Array, DType, as_stored_dtype
 from tilery.errors import ArgumentError, brief
 

@@ -10,7 +10,7 @@ from tilery.arrays.interchange import as_stored_array
 from tilery.arrays.ndarray import Ndarray
 from tilery.arrays.shapes import Dims, Padding, as_dims, as_integers, logical_dims
 from tilery.arrays.survey import NonFinite
-from tilery.config import whole_number
+from tilery.counts import whole_number
 from tilery.dtypes import MAX_ELEMENTS, UINT4X32, Array, DType, as_stored_dtype
 from tilery.errors import ArgumentError, printable
 

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from itertools import islice
 from typing import Any, TypeAlias
 
-from tilery.config import as_integer, whole_number
+from tilery.counts import as_integer, whole_number
 from tilery.dtypes import MAX_ELEMENTS, Array
 from tilery.errors import ArgumentError, brief
 

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 from tilery.backends import validation
-from tilery.config import whole_number
+from tilery.counts import whole_number
 from tilery.errors import ArgumentError, brief
 
 if TYPE_CHECKING:

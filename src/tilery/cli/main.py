@@ -137,7 +137,7 @@ def tune(
     seed: Annotated[int, typer.Option(min=0, help="For the search.")] = 0,
     search: Annotated[str, typer.Option(help=f"One of {', '.join(SEARCHES)}.")] = "guided",
     database: Annotated[Path | None, typer.Option(help="Keep the trials in this SQLite file.")] = None,
-    out: Annotated[Path | None, typer.Option("--out", "-o", help="Write the best schedule as JSON.")] = None,
+    out: Annotated[Path | None, typer.Option("--out", "-o", dir_okay=False, help="Write the schedule as JSON.")] = None,
     plot: Annotated[Path | None, typer.Option(help="Draw the search and a roofline, as .png, .svg or .pdf.")] = None,
     ray: Annotated[str | None, typer.Option(metavar="ADDRESS", help="Run the trials on this Ray cluster.")] = None,
     shapes: Shapes = None,

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from tilery.config import whole_number
+from tilery.counts import whole_number
 from tilery.errors import GraphError, brief
 from tilery.ir.expressions import Number
 

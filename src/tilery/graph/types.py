@@ -10,7 +10,7 @@ from weakref import WeakValueDictionary
 import numpy as np
 
 from tilery.arrays.interchange import as_array
-from tilery.config import as_integer
+from tilery.counts import as_integer
 from tilery.dtypes import MAX_ELEMENTS, Array, as_dtype
 from tilery.errors import GraphError, brief
 from tilery.ir.expressions import Buffer, Const, Size, Var

@@ -4,7 +4,7 @@ import math
 from collections.abc import Collection, Sequence
 from typing import Any
 
-from tilery.config import whole_number
+from tilery.counts import whole_number
 from tilery.dtypes import INT32, INT64, MAX_ELEMENTS
 from tilery.errors import ArgumentError, brief, choices
 from tilery.grouping.frames import Frame

@@ -7,7 +7,7 @@ from torch.utils import backend_registration
 from torch.utils._python_dispatch import return_and_correct_aliasing
 from torch.utils._pytree import tree_leaves, tree_map
 
-from tilery.config import whole_number
+from tilery.counts import whole_number
 from tilery.errors import HostRuntimeError
 
 DEVICE_COUNT = 8

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
-from tilery.config import whole_number
+from tilery.counts import whole_number
 from tilery.errors import ArgumentError, brief, choices
 from tilery.target import KIB
 

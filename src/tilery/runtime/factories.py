@@ -14,7 +14,7 @@ from tilery.arrays.conversion import convert
 from tilery.arrays.elements import as_elements
 from tilery.arrays.ndarray import Ndarray
 from tilery.arrays.shapes import Dims, as_dims
-from tilery.config import as_integer, whole_number
+from tilery.counts import as_integer, whole_number
 from tilery.dtypes import FLOAT32, FLOAT64, INT64, Array, DType, as_stored_dtype
 from tilery.errors import ArgumentError, brief, choices
 

@@ -14,7 +14,7 @@ import numpy as np
 
 from tilery.arrays.interchange import as_array
 from tilery.arrays.memory import bytes_of
-from tilery.config import as_integer
+from tilery.counts import as_integer
 from tilery.dtypes import Array
 from tilery.errors import HostRuntimeError, brief
 from tilery.runtime import words

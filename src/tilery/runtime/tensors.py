@@ -15,7 +15,7 @@ from tilery.arrays.interchange import as_stored_array
 from tilery.arrays.memory import aligned_empty
 from tilery.arrays.ndarray import Ndarray
 from tilery.arrays.shapes import Dims
-from tilery.config import as_integer
+from tilery.counts import as_integer
 from tilery.dtypes import UINT8, UINT32, Array, as_stored_dtype
 from tilery.errors import ArgumentError, brief
 from tilery.runtime.coherence import COHERENCE_GRANULE, Region, Storage

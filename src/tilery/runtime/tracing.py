@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from tilery.config import as_integer
+from tilery.counts import as_integer
 from tilery.dtypes import MAX_ELEMENTS, Array
 from tilery.errors import ArgumentError, HostRuntimeError, brief
 from tilery.events import EVENT_WORDS, EventKind

@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from tilery.config import whole_number
+from tilery.counts import whole_number
 from tilery.documents import listed
 from tilery.errors import ScheduleError, brief, choices
 from tilery.runtime.devices import MEMORIES

@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from types import MappingProxyType
 from typing import Any, Protocol, runtime_checkable
 
-from tilery import config
+from tilery.counts import whole_number
 from tilery.documents import fields, listed, read_json
 from tilery.errors import ScheduleError, brief, choices
 from tilery.graph.graph import Graph
@@ -264,7 +264,7 @@ class Schedule:
 def _node_of(entry: Any, graph: Graph) -> Node:
     fields(entry, "a plan", ["node", "operator", "directives"], error=ScheduleError)
     nodes = list(graph.nodes.values())
-    node = nodes[config.whole_number(entry["node"], "a plan's node", 0, len(nodes) - 1, ScheduleError)]
+    node = nodes[whole_number(entry["node"], "a plan's node", 0, len(nodes) - 1, ScheduleError)]
     if node.operator.name != entry["operator"]:
         raise ScheduleError(
             f"plan {entry['node']} is for {brief(entry['operator'])}, but that node is {node.operator.name!r}"

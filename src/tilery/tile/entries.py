@@ -37,14 +37,13 @@ def fastest(
 ) -> tuple[Config, list[Trial]]:
     """Of configs with their numbers of blocks, the best for these `deciding` values; and the trials that it took."""
     name, target, field = kernel.python.__name__, target_for(), _Field(kernel, given, keywords)
-    if not target.is_runnable:
-        raise CompileError(target.why_not_runnable())
+    target.check_runnable()
     entries = [field.entry(*each) for each in configs]
     if (arguments := field.arguments) is None:
         raise field.refusals[0]
     dtypes = [arguments.dtype(place) for place in arguments.arrays]
     key = _digest(_text([name, kernel.parameters, deciding, dtypes]).encode())
-    with _database(target) as database:
+    with _database(target, key) as database:
         tournament = Tournament(name, key, entries, database, target.threads)
         try:
             epsilon = max((dtype.epsilon for dtype in dtypes if dtype.is_float), default=0)
@@ -87,12 +86,14 @@ class _Field:
 
 
 @contextmanager
-def _database(target: Target) -> Iterator[Database]:
+def _database(target: Target, key: str) -> Iterator[Database]:
     """A launch does not fail for want of a place to keep its result."""
     database = Database(settings.tuning_database(), Setting.of(target))
     with tempfile.TemporaryDirectory() as folder:
         try:
             database.create()
+            database.trials(key)  # a damaged row shows only when it is read
+            database.winners([key])
         except TuningError as problem:
             warnings.warn(f"what autotune finds will not be kept: {problem}", stacklevel=_CALLER + 2)
             database = Database(Path(folder) / "tuning.sqlite", Setting.of(target))

@@ -26,7 +26,7 @@ class ConstExpr(Generic[Constant]):
 class TileFunction:
     def __init__(self, python: Callable[..., Any]) -> None:
         if not isinstance(python, FunctionType):
-            raise ArgumentError(f"jit: expected a function, got {brief(python)}")
+            raise ArgumentError(f"jit: expected a function, got {brief(python)}; other decorators go above @jit")
         self.python, self.source, self._signature = (
             python,
             Source(python),

@@ -19,6 +19,7 @@ from tilery.arrays import Ndarray
 from tilery.codegen.c.generator import C
 from tilery.codegen.generator import Generator
 from tilery.codegen.llvm.generator import LLVM
+from tilery.counts import whole_number
 from tilery.dtypes import DType
 from tilery.errors import ArgumentError, brief, choices
 from tilery.runtime import kernels
@@ -67,7 +68,7 @@ class Kernel(TileFunction):
     def __getitem__(self, blocks: Any) -> Launcher:
         if type(blocks) is not int or not 0 < blocks <= MAX_BLOCKS:
             given = blocks[0] if isinstance(blocks, tuple) and len(blocks) == 1 else blocks
-            blocks = config.whole_number(given, f"{self.python.__name__}: the number of blocks", 1, MAX_BLOCKS)
+            blocks = whole_number(given, f"{self.python.__name__}: the number of blocks", 1, MAX_BLOCKS)
         return Launcher(self._launch, blocks)
 
     @property

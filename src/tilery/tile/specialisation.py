@@ -12,7 +12,6 @@ from tilery.codegen import cache
 from tilery.codegen.generator import Generator
 from tilery.codegen.llvm.generator import LLVM
 from tilery.dtypes import BOOL, INDEX, INT64, MAX_ELEMENTS
-from tilery.errors import CompileError
 from tilery.events import RECORD_HEADER
 from tilery.ir import build
 from tilery.ir.expressions import SHARED, Buffer, Var
@@ -161,8 +160,7 @@ class Specialisation:
 
     @cached_property
     def executable(self) -> Executable:
-        if not self.target.is_runnable:
-            raise CompileError(self.target.why_not_runnable())
+        self.target.check_runnable()
         return self.image().load()
 
     def assembly(self) -> str:

@@ -99,7 +99,7 @@ class Screening(Job[Timing]):
 
 @dataclass(frozen=True)
 class Caught(Failed):
-    """A finalist that has passed its trial, and is wrong after all."""
+    """A finalist that has passed its trial, and fails after all."""
 
     candidate: str
 

@@ -136,17 +136,26 @@ class Task:
         finalists = {each.candidate: each.choices for each in ranked if (each.speedup or 0) > contest.MARGIN}
         wrong = {trial.candidate for trial in self.trials if trial.status == "wrong"}
         finalists |= {each.candidate: each.choices for each in last if each.candidate and each.candidate not in wrong}
-        while isinstance(result := self._final(list(finalists)), jobs.Caught):
-            choices = finalists.pop(result.candidate)
-            self._database.record(self.key, as_trial(self.name, result.candidate, choices, result))
+        while isinstance(result := self._final(list(finalists)), Failed):
+            if (caught := result if isinstance(result, jobs.Caught) else self._culprit(finalists)) is None:
+                self.problem = f"{self.name!r} keeps the schedule that it had, since its final failed: {result.message}"
+                return None
+            choices = finalists.pop(caught.candidate)
+            self._database.record(self.key, as_trial(self.name, caught.candidate, choices, caught))
             self.trials[:] = self._database.trials(self.key)
-        if isinstance(result, Failed):
-            self.problem = f"{self.name!r} keeps the schedule that it had, since its final failed: {result.message}"
-            return None
         candidate, timing = result
         self.default_seconds = timing.seconds * timing.speedup
         count = max([len(self.trials), *(winner.trials for winner in last)])
         return Winner(candidate, finalists[candidate] if candidate else {}, timing.speedup, count)
+
+    def _culprit(self, finalists: Iterable[str]) -> jobs.Caught | None:
+        """A crash or a hang names nobody. If the default runs without them, each finalist is tried alone."""
+        if isinstance(self._final([]), Failed):
+            return None
+        for candidate in finalists:
+            if isinstance(result := self._final([candidate]), Failed):
+                return jobs.Caught(result.status, result.message, candidate)
+        return None
 
     def _final(self, candidates: list[str]) -> tuple[str | None, Timing] | Failed:
         limit = self._limit(len(candidates) + 1, contest.FINAL_TURNS)

@@ -16,7 +16,8 @@ from typing import Any, cast
 from tilery import config
 from tilery.backends.llvm import Backend
 from tilery.compiling import as_tuned
-from tilery.errors import ArgumentError, CompileError, TuningError, brief, choices
+from tilery.counts import whole_number
+from tilery.errors import ArgumentError, TuningError, brief, choices
 from tilery.graph.graph import Graph
 from tilery.schedule.partition import Partition
 from tilery.schedule.program import default_plans
@@ -61,8 +62,8 @@ def tune(
     with each trial and the graph's best seconds so far.
     """
     backend, deadline = Backend(graph), _deadline(trials, seconds)
-    count = _MAX_TRIALS if trials is None else config.whole_number(trials, "tune: trials", 0, _MAX_TRIALS)
-    config.whole_number(seed, "tune: seed", 0, 1 << 64)
+    count = _MAX_TRIALS if trials is None else whole_number(trials, "tune: trials", 0, _MAX_TRIALS)
+    whole_number(seed, "tune: seed", 0, 1 << 64)
     _check(graph, database, executor, search, on_trial)
     try:
         run = _Run(backend, Path(database or config.tuning_database()), executor or InPlace())
@@ -98,8 +99,7 @@ def _check(graph: Graph, database: Any, executor: Any, search: Any, on_trial: An
         raise ArgumentError(f"tune: on_trial must be a function, got {brief(on_trial)}")
     if search == "guided":
         extra("sklearn")
-    if not (target := target_for()).is_runnable:
-        raise CompileError(target.why_not_runnable())
+    target_for().check_runnable()
 
 
 def _opened(path: Path, setting: Setting) -> list[Database]:

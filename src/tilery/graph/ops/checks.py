@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-from tilery.config import whole_number
+from tilery.counts import whole_number
 from tilery.errors import GraphError, brief
 from tilery.graph.scalars import as_number
 from tilery.graph.types import dimension_of

@@ -10,7 +10,7 @@ from typing import Any
 
 from tilery.compute.access import is_affine
 from tilery.compute.definition import Axis, Compute, axis_names
-from tilery.config import whole_number
+from tilery.counts import whole_number
 from tilery.documents import listed
 from tilery.dtypes import INDEX, INT64, as_dtype
 from tilery.errors import GraphError, brief

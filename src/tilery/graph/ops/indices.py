@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from tilery.compute.definition import Compute, axes_over
-from tilery.config import whole_number
+from tilery.counts import whole_number
 from tilery.dtypes import INT64, MAX_ELEMENTS
 from tilery.errors import GraphError, KernelBoundsError, brief
 from tilery.events import ERRORS, error_of

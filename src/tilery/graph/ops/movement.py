@@ -6,7 +6,7 @@ from itertools import accumulate
 from typing import Any
 
 from tilery.compute.definition import Compute, axes_over
-from tilery.config import as_integer
+from tilery.counts import as_integer
 from tilery.errors import GraphError, brief
 from tilery.graph.builder import Value, apply
 from tilery.graph.operator import Operator, register
