@@ -7,7 +7,9 @@ import pytest
 from support.harness import matmul_backend
 
 import tilery
+import tilery.op as O
 from tilery import config
+from tilery.backends.llvm import Backend
 from tilery.target import host
 
 FOREIGN = "neoverse-n1" if host().architecture == "x86_64" else "haswell"
@@ -38,6 +40,20 @@ def test_the_gemm_kernel_fills_the_registers_without_spilling(cpu, multiply, acc
     assert len(re.findall(multiply, kernel)) >= accumulators
     assert not re.search(r"%rsp|%rbp\).*Spill|\[sp\b|Spill|Reload", kernel)
     assert int(re.search(r"registers: (\d+) of", module.explain())[1]) >= accumulators
+
+
+@pytest.mark.parametrize("cpu", ["haswell", "skylake-avx512"])
+def test_the_rows_of_a_stencil_share_their_loads(cpu):
+    with O.graph() as builder:
+        image, taps = O.tensor((68, 260), "float32"), O.tensor((5, 5), "float32")
+        r, s = O.reduce_axis(5), O.reduce_axis(5)
+        O.compute((64, 256), lambda y, x: O.sum(image[y + r, x + s] * taps[r, s], (r, s)))
+    assembly = Backend(builder.graph).get_compiler(cpu=cpu).compile().assembly()
+    touches_memory = re.findall(r"\t(?:vmov[au]ps|vfmadd\w+)\t.*\(", assembly)
+    assert assembly.count("vfmadd") > 1.5 * len(touches_memory)
+    values, weights = np.arange(68 * 260, dtype="f").reshape(68, 260) % 13, np.arange(25, dtype="f").reshape(5, 5)
+    expected = np.einsum("yxrs,rs->yx", np.lib.stride_tricks.sliding_window_view(values, (5, 5)), weights)
+    np.testing.assert_array_equal(tilery.compile(builder.graph)(values, weights), expected)
 
 
 def test_baseline_code_has_no_avx():

@@ -24,7 +24,9 @@ def _schedule_reduction(sketch: Sketch) -> None:
     along = reduction.dot_axis(sketch)
     shape = contraction.recognise(sketch) if sketch.parallel else None
     kinds = [*["tiles"] * (shape is not None), *["columns"] * bool(sketch.parallel), "dots"]
-    kind = sketch.decide("kind", kinds[0] if along is None else "dots", kinds)
+    # With no rows to share its vectors, a register tile gains less than a stencil whose results share their loads.
+    is_stencil = shape is not None and not shape.rows and reduction.has_small_window(sketch)
+    kind = sketch.decide("kind", "dots" if along is not None else "columns" if is_stencil else kinds[0], kinds)
     if kind == "dots":
         usual = sketch.reductions[-1] if along is None else along
         reduction.schedule_dots(sketch, sketch.decide_axis("dot axis", usual, sketch.reductions))

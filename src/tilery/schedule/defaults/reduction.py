@@ -102,7 +102,7 @@ def schedule_columns(sketch: Sketch) -> None:
     cost = access.arithmetic_cost(sketch.resolved.value)
     accumulators = 2 if cost > 16 else registers // 2
     windows = [operand for operand in sketch.operands if operand.slides]
-    is_stencil = sketch.decide("stencil", _is_stencil(sketch, cost), YES_OR_NO if windows and rows else ())
+    is_stencil = sketch.decide("stencil", has_small_window(sketch), YES_OR_NO if windows and rows else ())
     most_vectors = 1 if is_stencil else 2 if windows and rows else 8
     vectors = even_block(ceil_div(size(last), lanes), min(accumulators, most_vectors))
     vectors = sketch.decide("vectors", vectors, range(1, min(ceil_div(size(last), lanes), registers - 2) + 1))
@@ -116,7 +116,7 @@ def schedule_columns(sketch: Sketch) -> None:
     steps = [name for axis, names in tasks.inner.items() for name in (names[:-1] if axis in tiles else names)]
     steps = sketch.decide_order("order", steps)
     unrolled = {tasks.inner[axis][-1]: tiles[axis][0] for axis in rows[-1:]}
-    terms, first = sketch.decide_order("term order", [axis.name for axis in sketch.reductions]), sketch.reductions[0]
+    terms, first = _term_order(sketch, is_stencil), sketch.reductions[0]
     if not windows and size(last) > tiles[last][0] and size(first) > 2 * _STREAMS and len(terms) == 1:
         block, terms[0] = sketch.loops(first, sketch.decide("depth", _STREAMS, block_sizes(size(first))))
         steps.insert(-1, block)
@@ -130,11 +130,21 @@ def schedule_columns(sketch: Sketch) -> None:
         sketch.prefetch_inputs(terms[0], first)
 
 
-def _is_stencil(sketch: Sketch, cost: int) -> bool:
+def has_small_window(sketch: Sketch) -> bool:
     """Whether the window is small enough to unroll. Neighbouring results then share their loads and masks."""
     slides = len(sketch.parallel) > 1 and any(operand.slides for operand in sketch.operands)
     is_small = len(sketch.reductions) <= 2 and all(size(axis) <= _MOST_TAPS for axis in sketch.reductions)
-    return slides and is_small and count(sketch.reductions) > 4 and cost <= 16
+    return slides and is_small and count(sketch.reductions) > 4 and access.arithmetic_cost(sketch.resolved.value) <= 16
+
+
+def _term_order(sketch: Sketch, is_stencil: bool) -> list[str]:
+    """The taps that slide along a tile's rows go innermost, so a load that the rows share is soon used up."""
+    windows = [operand for operand in sketch.operands if operand.slides and is_stencil]
+
+    def follows_rows(axis: Axis) -> bool:
+        return any(window.strides(axis) == window.strides(sketch.parallel[-2]) for window in windows)
+
+    return sketch.decide_order("term order", [axis.name for axis in sorted(sketch.reductions, key=follows_rows)])
 
 
 def _pack_windows(sketch: Sketch, loops: list[str], usual_level: int) -> None:
