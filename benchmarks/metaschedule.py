@@ -2,6 +2,7 @@
 
 import logging
 import os
+import sys
 import tempfile
 import time
 from collections.abc import Iterator
@@ -26,6 +27,11 @@ def _matmul(a, b):
     return te.compute((a.shape[0], b.shape[1]), lambda i, j: te.sum(a[i, k] * b[k, j], k))
 
 
+def _scores(q, keys):
+    k = te.reduce_axis((0, q.shape[2]))
+    return te.compute((q.shape[0], q.shape[1], keys.shape[1]), lambda b, i, j: te.sum(q[b, i, k] * keys[b, j, k], k))
+
+
 def _depthwise(x, w):
     _, side, _, channels = x.shape
     r, s = te.reduce_axis((0, 3)), te.reduce_axis((0, 3))
@@ -39,6 +45,7 @@ def _depthwise(x, w):
 CASES = {
     "matmul 509×509×509": (_matmul, []),
     "matmul 8×3072×768": (_matmul, []),
+    "bik,bjk->bij 12×197×64": (_scores, []),
     "depthwise 3×3/1 56² 144": (_depthwise, [random(3, 3, 1, 144)]),
 }
 
@@ -89,7 +96,8 @@ def _searched(name: str, arrays: list[np.ndarray], result: np.ndarray) -> Call:
 
 
 def _contests() -> Iterator[Contest]:
-    for name, (_, weights) in CASES.items():
+    for name in sys.argv[1:] or CASES:
+        _, weights = CASES[name]
         _, arrays, module = tuning.tuned(name)
         own, theirs = (random(*module(*arrays).shape) for _ in range(2))
         yield Contest(name, partial(module, *arrays, out=own), {"TVM": _searched(name, [*arrays, *weights], theirs)})
