@@ -34,7 +34,7 @@ def main() -> None:
             start = time.perf_counter()
             module = tilery.compile(layer.graph)
             compiled = time.perf_counter() - start
-            result = measure(layer, module, rounds=5)
+            result = measure(layer, {"llvm": module}, rounds=5)["llvm"]
         figures = f"{compiled:.2f} {result.seconds * 1e3:.3f} {result.gflops:.0f} {result.share_of_peak:.0%}"
         table.add_row(name, *figures.split(), f"{result.speedup_over_numpy:.2f}")
     table.title = f"float32 on {result.cpu}, {result.threads} threads"
