@@ -187,3 +187,26 @@ note_written = torch._C._increment_version
 
 A backward pass that saved their earlier values will then raise, as it does after `add_`.
 """
+
+
+empty_strided = torch._C._dynamo.guards._empty_strided_cpu
+"""Takes a shape, strides and a dtype, and half the time of `torch.empty`."""
+
+
+def guard_for(tensors: Sequence[Any]) -> Callable[[Sequence[Any]], bool]:
+    """A quick test that other tensors are as these, which `are_plain`: in class, dtype, shape and strides.
+
+    They must have a `shape`, since torch's native check aborts on a nested tensor.
+    """
+    are_alike = torch._C._dynamo.guards.TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
+
+    def guard(others: Sequence[Any]) -> bool:
+        # The native check compares dispatch keys, which show tracers, transforms and dispatch modes too.
+        if not are_alike(*others) or forward_ad._current_level >= 0 or (_has_function_modes() and is_watched()):
+            return False
+        for each in others:  # noqa: SIM110 (a generator is slower)
+            if each.storage_offset() and not _has_memory(each):
+                return False
+        return True
+
+    return guard

@@ -57,7 +57,10 @@ class Adjacency:
         self, x: Tensor = None, op: str = "copy_lhs", reduce: str = "sum", out: Tensor = None, rhs: Tensor = None
     ) -> Tensor:
         """As the function, with `rhs` in the order of `edge_index`. The transposition for gradients is made once."""
-        graph = (self._by_degree or self._sort_by_degree()) if out is None and shortcuts.are_plain(x, rhs) else None
+        graph = self._by_degree
+        if graph and out is None is rhs and (result := shortcuts.replayed_product(graph, x, op, reduce)) is not None:
+            return result
+        graph = (graph or self._sort_by_degree()) if out is None and shortcuts.are_plain(x, rhs) else None
         if graph and (result := shortcuts.product(graph, x, op, reduce, rhs)) is not None:
             return result
         x, rhs = node_and_edge_features(x, rhs, op)

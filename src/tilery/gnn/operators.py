@@ -7,6 +7,7 @@ from typing import Any
 
 from tilery.gnn.errors import named_in_errors
 from tilery.kernels.sparse.reducers import stays
+from tilery.kernels.sparse.segments import REDUCERS
 from tilery.sparse import gathers, shapes, shortcuts
 from tilery.sparse.adapters import ArrayAdapter, Tensor
 from tilery.sparse.dispatch import adapt
@@ -14,7 +15,6 @@ from tilery.support.dtypes import promote
 from tilery.support.errors import ArgumentError, KernelBoundsError
 
 _OPS = ("copy_lhs", "copy_rhs", "add", "sub", "mul", "div")
-_REDUCERS = ("sum", "mean", "max", "min")
 
 
 @named_in_errors
@@ -141,7 +141,7 @@ def checked_spmm(
 ) -> Tensor:
     """`spmm`, for callers that may have the transposed graph. `transposed` is asked only if a gradient needs it."""
     shapes.one_of(op, _OPS, "op")
-    shapes.one_of(reduce, _REDUCERS, "reduce")
+    shapes.one_of(reduce, REDUCERS, "reduce")
     if (x is None and op != "copy_rhs") or (rhs is None and op != "copy_lhs"):
         raise ArgumentError(f"op={op!r} needs {'x' if x is None and op != 'copy_rhs' else 'rhs'}")
     adapter, (left, right, ptr, index, before) = adapt(

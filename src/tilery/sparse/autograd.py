@@ -1,7 +1,8 @@
 """The gradients of the shortcuts, as autograd functions, which cost a fraction of what custom operators do.
 
-Each backward pass is made of these functions again, and so has a gradient too. One that torch must see, as under
-`vmap`, takes the general path.
+A forward pass may be handed its result, in a list so that autograd does not take it for an input. Each backward pass is
+made of these functions again, and so has a gradient too. One that torch must see, as under `vmap`, takes the general
+path.
 """
 
 from collections.abc import Callable
@@ -13,9 +14,9 @@ from torch import Tensor
 
 from tilery.arrays.torch_tensors import are_plain
 from tilery.kernels.sparse.graphs import Csr
-from tilery.kernels.sparse.scatters import gather_sized, scatter_sized
-from tilery.sparse import gradients, torch_ops  # noqa: F401 (importing registers the gradients)
+from tilery.sparse import gradients, launches, torch_ops  # noqa: F401 (importing registers the gradients)
 from tilery.sparse.adapters import torch_view
+from tilery.sparse.replays import replay
 
 
 def application_of(function: type[torch.autograd.Function]) -> Callable[..., Any]:
@@ -25,28 +26,29 @@ def application_of(function: type[torch.autograd.Function]) -> Callable[..., Any
 
 class _ScatterSum(torch.autograd.Function):  # type: ignore[misc]
     @staticmethod
-    def forward(ctx: Any, src: Tensor, index: Tensor, sizes: tuple[int, ...]) -> Any:
+    def forward(ctx: Any, result: list[Tensor], src: Tensor, index: Tensor) -> Any:
         ctx.save_for_backward(index)
-        ctx.sizes = sizes
-        return torch_view(scatter_sized(src, index, sizes, "sum", "zero", (sizes[2], *src.shape[1:]))[0])
+        return result.pop()
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> Any:
-        (index,), (_, _, rows, edges, width) = ctx.saved_tensors, ctx.sizes
-        shape = edges, *gradient.shape[1:]
+        (index,) = ctx.saved_tensors
+        if not torch.is_grad_enabled() and (rows := replay(launches.gathers, None, gradient, index)) is not None:
+            return None, rows, None
         if torch.is_grad_enabled() or not are_plain(gradient, index):
-            return torch_ops.gather_rows(gradient.reshape(1, rows, width), index[None], False).view(shape), None, None
-        return torch_view(gather_sized(gradient.contiguous(), index, ctx.sizes, shape)), None, None
+            rows = torch_ops.gather_rows(gradient.reshape(1, gradient.shape[0], -1), index[None], False)
+            return None, rows.view(-1, *gradient.shape[1:]), None
+        return None, launches.gather(gradient.contiguous(), index), None
 
 
 class _Product(torch.autograd.Function):  # type: ignore[misc]
     @staticmethod
-    def forward(ctx: Any, graph: Csr, x: Tensor, weights: Tensor | None, reduce: str) -> Any:
+    def forward(ctx: Any, result: list[Tensor], graph: Csr, x: Tensor, weights: Tensor | None, reduce: str) -> Any:
         needs = ctx.needs_input_grad
         callers_own = (graph.ptr, graph.indices) if graph.row_ids is None else ()  # autograd notices a change to them
-        ctx.save_for_backward(x if needs[2] else None, weights, *callers_own)
+        ctx.save_for_backward(x if needs[3] else None, weights, *callers_own)
         ctx.graph, ctx.reduce = graph, reduce
-        return torch_view(graph.product(x, weights, reduce))
+        return result.pop()
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> Any:
@@ -54,8 +56,8 @@ class _Product(torch.autograd.Function):  # type: ignore[misc]
         if ctx.reduce == "mean":
             gradient = gradient / torch.from_numpy(np.maximum(graph.degrees, 1).reshape(-1, *[1] * (gradient.ndim - 1)))
         gradient = gradient.contiguous()
-        for_x = _sum(graph.transposed, gradient, weights) if needs[1] else None
-        return None, for_x, _dots(graph, x, gradient, weights.shape) if needs[2] else None, None
+        for_x = _transposed_sum(graph, gradient, weights) if needs[2] else None
+        return None, None, for_x, _dots(graph, x, gradient, weights.shape) if needs[3] else None, None
 
 
 class _Dots(torch.autograd.Function):  # type: ignore[misc]
@@ -68,20 +70,26 @@ class _Dots(torch.autograd.Function):  # type: ignore[misc]
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> Any:
         graph, (x, y), needs = ctx.graph, ctx.saved_tensors, ctx.needs_input_grad
-        for_x = _sum(graph.transposed, y, gradient) if needs[1] else None
+        for_x = _transposed_sum(graph, y, gradient) if needs[1] else None
         return None, for_x, _sum(graph, x, gradient) if needs[2] else None, None
 
 
-scatter_sum, product, dots = map(application_of, (_ScatterSum, _Product, _Dots))
+scatter_sum, as_product, dots = map(application_of, (_ScatterSum, _Product, _Dots))
+
+
+def product(graph: Csr, x: Tensor, weights: Tensor | None, reduce: str) -> Any:
+    return as_product([launches.product(graph, x, weights, reduce)], graph, x, weights, reduce)
+
+
+def _transposed_sum(graph: Csr, y: Tensor, weights: Tensor | None) -> Any:
+    if not torch.is_grad_enabled() and are_plain(y, weights):
+        return launches.transposed_sum(graph, y, weights)
+    return _sum(graph.transposed, y, weights)
 
 
 def _sum(graph: Csr, x: Tensor, weights: Tensor | None) -> Any:
     if are_plain(x, weights):
-        return (
-            product(graph, x, weights, "sum")
-            if torch.is_grad_enabled()
-            else torch_view(graph.product(x, weights, "sum"))
-        )
+        return (product if torch.is_grad_enabled() else launches.product)(graph, x, weights, "sum")
     ptr, indices, factors = torch.as_tensor(graph.ptr)[None], torch.as_tensor(graph.indices), None
     if weights is not None:
         factors = (weights if graph.edge_ids is None else weights[graph.edge_ids]).reshape(

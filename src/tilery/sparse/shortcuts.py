@@ -12,16 +12,16 @@ from typing import Any
 import numpy as np
 
 from tilery.arrays.interchange import torch_support
-from tilery.kernels.sparse.arrays import element_type
+from tilery.kernels.sparse.arrays import element_type, name_of
 from tilery.kernels.sparse.graphs import Csr
-from tilery.kernels.sparse.scatters import scatter_sized
-from tilery.kernels.sparse.segments import reduce_rows
+from tilery.kernels.sparse.segments import REDUCERS
+from tilery.sparse import launches
 from tilery.sparse.adapters import Tensor, torch_view
+from tilery.sparse.replays import replay
 from tilery.support.dtypes import DTYPES, MAX_ELEMENTS
 from tilery.support.forks import import_module
 
 _ARRAYS = (np.ndarray, type(None))
-_REDUCERS = ("sum", "mean", "max", "min")
 
 
 @cache
@@ -32,7 +32,7 @@ def _autograd() -> Any:
 @cache
 def _are_served(values: Any, *indices: Any) -> bool:
     """Whether kernels take these dtypes, of NumPy or of torch, as they are."""
-    name, *of_indices = (str(each).removeprefix("torch.") for each in (values, *indices))
+    name, *of_indices = map(name_of, (values, *indices))
     return name in DTYPES and all(each in ("int32", "int64") for each in of_indices)
 
 
@@ -50,44 +50,55 @@ def _is_differentiated(values: Any) -> bool:
     return type(values) is not np.ndarray and values.requires_grad and sys.modules["torch"].is_grad_enabled()
 
 
-def _like(values: Any, result: Any) -> Tensor:
-    return result if type(values) is np.ndarray else torch_view(result)
-
-
 def scatter(src: Tensor, index: Tensor, dim: Any, rows: Any, reduce: str) -> Tensor | None:
     """Along the first axis, by an index of one axis."""
-    if index is None or not are_plain(src, index) or not _are_served(src.dtype, index.dtype):
+    if type(dim) is not int:
         return None
-    edges, *features = shape = src.shape or (0,)
-    if index.shape != (edges,) or type(dim) is not int or dim not in (0, -len(shape)) or not edges:
-        return None
-    rows, width = int(index.max()) + 1 if rows is None else rows, math.prod(features)
-    if type(rows) is not int or not 0 < rows * width <= MAX_ELEMENTS:
-        return None
-    if _is_differentiated(src):
-        return _autograd().scatter_sum(src, index, (1, 0, rows, edges, width)) if reduce == "sum" else None
-    return _like(src, scatter_sized(src, index, (1, 0, rows, edges, width), reduce, "zero", (rows, *features))[0])
+    if dim or (result := replay(launches.scatters, (rows, reduce), src, index)) is None:
+        if index is None or not are_plain(src, index) or not _are_served(src.dtype, index.dtype):
+            return None
+        edges, *features = shape = src.shape or (0,)
+        if index.shape != (edges,) or dim not in (0, -len(shape)) or not edges:
+            return None
+        rows = int(index.max()) + 1 if rows is None else rows
+        if type(rows) is not int or not 0 < rows * math.prod(features) <= MAX_ELEMENTS:
+            return None
+        if reduce != "sum" and _is_differentiated(src):
+            return None
+        result = launches.scatter(src, index, rows, reduce)
+    if not _is_differentiated(src):
+        return result
+    return _autograd().scatter_sum([result], src, index) if reduce == "sum" else None
 
 
 def segments(src: Tensor, indptr: Tensor, reduce: str) -> Tensor | None:
     """Along the first axis."""
+    if (result := replay(launches.segmentations, reduce, src, indptr)) is not None:
+        return None if _is_differentiated(src) else result
     if indptr is None or not are_plain(src, indptr) or not _are_served(src.dtype, indptr.dtype):
         return None
-    if indptr.ndim != 1 or not src.ndim or _is_differentiated(src):
+    if indptr.ndim != 1 or not src.ndim or _is_differentiated(src) or indptr.shape[0] < 2 or 0 in src.shape[1:]:
         return None
-    (edges, *features), rows = src.shape, indptr.shape[0] - 1
-    if rows <= 0 or not (width := math.prod(features)):
-        return None
-    sizes, how = (1, 0, rows, edges, 0, width, width), ("copy_rhs", reduce, "zero")
-    return _like(src, reduce_rows(indptr, None, None, None, src, sizes, how, (rows, *features))[0])
+    return launches.segments(src, indptr, reduce)
 
 
 def spmm(indptr: Tensor, indices: Tensor, x: Tensor, op: Any, reduce: Any, rhs: Tensor) -> Tensor | None:
-    if indptr is None or indices is None or not are_plain(x, indptr, indices, rhs):
-        return None
-    if not _are_served(x.dtype, indptr.dtype, indices.dtype) or indptr.ndim != 1 or indices.ndim != 1 or not x.ndim:
-        return None
-    return product(Csr(indptr, indices, x.shape[0], indptr.shape[0] - 1, indices.shape[0]), x, op, reduce, rhs)
+    result = replay(Csr.replays, (op, reduce), x, indptr, indices) if rhs is None else None
+    if result is None:
+        if indptr is None or indices is None or not are_plain(x, indptr, indices, rhs) or not x.ndim:
+            return None
+        if not _are_served(x.dtype, indptr.dtype, indices.dtype) or indptr.ndim != 1 or indices.ndim != 1:
+            return None
+    elif not x.requires_grad:
+        return result
+    graph = Csr(indptr, indices, x.shape[0], indptr.shape[0] - 1, indices.shape[0])
+    return product(graph, x, op, reduce, rhs) if result is None else _with_gradient(result, graph, x, reduce)
+
+
+def replayed_product(graph: Csr, x: Tensor, op: Any, reduce: Any) -> Tensor | None:
+    """Of a sorted graph and an `x` that may be anything."""
+    result = replay(graph.replays, (op, reduce), x)
+    return _with_gradient(result, graph, x, reduce) if result is not None and x.requires_grad else result
 
 
 def product(graph: Csr, x: Tensor, op: Any, reduce: Any, rhs: Tensor) -> Tensor | None:
@@ -95,13 +106,19 @@ def product(graph: Csr, x: Tensor, op: Any, reduce: Any, rhs: Tensor) -> Tensor 
     shape = x.shape
     if type(op) is not str or type(reduce) is not str or op != ("copy_lhs" if rhs is None else "mul"):
         return None
-    if reduce not in _REDUCERS or graph.rows <= 0 or not shape or shape[0] != graph.sources or 0 in shape:
+    if reduce not in REDUCERS or graph.rows <= 0 or not shape or shape[0] != graph.sources or 0 in shape:
         return None
     if not _are_served(x.dtype) or not (rhs is None or _are_weights(rhs, x, graph.given_edges)):
         return None
     if _is_differentiated(x) or (rhs is not None and _is_differentiated(rhs)):
         return _autograd().product(graph, x, rhs, reduce) if reduce in ("sum", "mean") else None
-    return _like(x, graph.product(x, rhs, reduce))
+    return launches.product(graph, x, rhs, reduce)
+
+
+def _with_gradient(result: Tensor, graph: Csr, x: Tensor, reduce: str) -> Tensor | None:
+    if not _is_differentiated(x):
+        return result
+    return _autograd().as_product([result], graph, x, None, reduce) if reduce in ("sum", "mean") else None
 
 
 def dots(graph: Csr, x: Tensor, y: Tensor, op: Any) -> Tensor | None:
@@ -115,7 +132,8 @@ def dots(graph: Csr, x: Tensor, y: Tensor, op: Any) -> Tensor | None:
     shape = graph.given_edges, *x.shape[1:-1], 1
     if _is_differentiated(x) or _is_differentiated(y):
         return _autograd().dots(graph, x, y, shape)
-    return _like(x, graph.dots(x, y, shape))
+    result = graph.dots(x, y, shape)
+    return result if type(x) is np.ndarray else torch_view(result)
 
 
 def _are_weights(rhs: Tensor, x: Tensor, edges: int) -> bool:

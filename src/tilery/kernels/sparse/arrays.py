@@ -10,10 +10,15 @@ from tilery.support.dtypes import DTYPES, Array, DType
 from tilery.support.errors import ArgumentError, KernelBoundsError
 
 
+def name_of(dtype: Any) -> str:
+    """For a dtype of NumPy or of torch. One of the other byte order has a name that no kernel knows."""
+    return str(dtype).removeprefix("torch.")
+
+
 @cache
 def element_type(dtype: Any) -> DType:
-    """For a dtype of NumPy or of torch."""
-    name = dtype.name if isinstance(dtype, np.dtype) else str(dtype).removeprefix("torch.")
+    """For a dtype of NumPy, in either byte order, or of torch."""
+    name = dtype.name if isinstance(dtype, np.dtype) else name_of(dtype)
     if name not in DTYPES:
         raise ArgumentError(f"kernels do not calculate with {dtype}")
     return DTYPES[name]

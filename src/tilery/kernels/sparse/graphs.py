@@ -14,11 +14,11 @@ import numpy as np
 
 from tilery import tile
 from tilery.arrays.interchange import as_array
-from tilery.kernels.sparse.arrays import as_batches, check_range
+from tilery.kernels.sparse.arrays import as_batches, check_range, element_type
 from tilery.kernels.sparse.edge_dots import edge_dots
 from tilery.kernels.sparse.pointers import expand_pointers
 from tilery.kernels.sparse.reducers import entry, vector_of
-from tilery.kernels.sparse.scatters import gather_sized
+from tilery.kernels.sparse.scatters import can_spread, gather_sized, spread_rows
 from tilery.kernels.sparse.segments import reduce_rows
 from tilery.support.dtypes import INT32, INT64, Array
 from tilery.support.errors import ArgumentError, KernelError
@@ -117,6 +117,8 @@ class Csr:
     """Each stored edge's place in what was sorted. For a transposition, that is the graph that it came from."""
     weights: Array | None = None
     """A constant factor for each stored edge."""
+    replays: dict[Any, Any] = {}  # noqa: RUF012 (graphs of callers' own arrays share it)
+    """The launches that callers keep for this graph."""
     _is_mostly_empty = False
     """Whether it is known that most rows have no edges, as in a sampled subgraph."""
     _targets: Array | None = None
@@ -153,7 +155,7 @@ class Csr:
             raise
         kept = ptr.item(rows)
         graph = Csr(ptr, indices[:kept], source_count, rows, kept)
-        graph.row_ids, graph._degrees, graph.given_edges = row_ids, degrees, capacity
+        graph.row_ids, graph._degrees, graph.given_edges, graph.replays = row_ids, degrees, capacity, {}
         graph.order = graph.edge_ids = order[:kept]
         graph._is_mostly_empty = rows > _WINDOW and 2 * int(np.count_nonzero(degrees)) < rows
         return graph
@@ -205,6 +207,12 @@ class Csr:
             (1, 0, self.rows, self.edges, self.sources, math.prod(features), heads),
             ("mul" if heads else "copy_lhs", reduce, "zero"), (self.rows, *features), False, self._is_mostly_empty,
         )[0]  # fmt: skip
+
+    def transposed_sum(self, y: Any, weights: Any) -> Array:
+        """The sum that `transposed.product` gives, which for a small graph is made without transposing it."""
+        if weights is None and can_spread(element_type(y.dtype), self.edges, self.sources, math.prod(y.shape[1:])):
+            return spread_rows(self.ptr, self.row_ids, self.indices, y, self.weights, self.sources)
+        return self.transposed.product(y, weights, "sum")
 
     def dots(self, x: Any, y: Any, shape: tuple[int, ...]) -> Array:
         """x[source] · y[row] for each edge and head, in the caller's order and with this shape."""

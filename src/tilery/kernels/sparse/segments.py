@@ -38,6 +38,7 @@ from tilery.support.target import host
 from tilery.tile import ConstExpr
 from tilery.tile.launching.warm import WarmLaunch, unchecked
 
+REDUCERS = ("sum", "mean", "max", "min")
 _MIN_PARTS, _MAX_PARTS, _MIN_WORK = 4, 256, 1 << 16
 """The fewest and the most blocks into which a batch is divided, and the fewest elements that are worth a block."""
 _LANES = max(8, host().lanes(FLOAT32))
@@ -378,6 +379,7 @@ def reduce_rows(
         reduce(
             ptr, row_ids, indices, x, rhs, out, arg, owners, values, args,
             rows, edges, sources, stride, parts, share, sources > cached_sources, batches * parts,
+            result=out if parts == 1 and not (is_zeroed or with_arg) else None,
         )  # fmt: skip
     except KernelError:
         _check(ptr, indices, edges, sources)

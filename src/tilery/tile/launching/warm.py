@@ -2,7 +2,8 @@
 
 import sys
 from collections.abc import Callable
-from typing import Any
+from contextvars import ContextVar
+from typing import Any, NamedTuple
 
 from tilery.arrays.interchange import is_torch_tensor, torch_support
 from tilery.arrays.memory import dense
@@ -19,6 +20,22 @@ def unchecked(kernel: Kernel) -> Kernel:
     return copy
 
 
+class WholeLaunch(NamedTuple):
+    """A launch that wrote every element of `result`, and nothing else."""
+
+    kernel: Kernel
+    attempt: Callable[[Any], int]
+    arguments: tuple[Any, ...]
+    """As `attempt` takes them."""
+    result: Any
+    executable: object
+    """It keeps `attempt` valid."""
+
+
+whole_launches: ContextVar[list[WholeLaunch] | None] = ContextVar("whole_launches", default=None)
+"""Collects them, for a caller that wants to repeat one."""
+
+
 class WarmLaunch:
     """A kernel with its last parameters, the constants, bound. It goes straight to the code of its last launch.
 
@@ -32,11 +49,13 @@ class WarmLaunch:
         self._code: tuple[Callable[[Any], int], Callable[[Any], Any], bool, object] | None = None
         """The native call, the function that orders its arguments, whether it reads tensors, and its owner."""
 
-    def __call__(self, *given: Any) -> None:
-        """The last argument is the number of blocks."""
+    def __call__(self, *given: Any, result: Any = None) -> None:
+        """The last argument is the number of blocks. With `result`, the caller says that it is a `WholeLaunch`."""
         if (code := self._code) and self._kernel.runs_natively and get_current_device() is None:
-            attempt, pick, knows_torch, _ = code
-            if (knows_torch or "torch" not in sys.modules) and attempt(pick(given)) >= 0:
+            attempt, pick, knows_torch, executable = code
+            if (knows_torch or "torch" not in sys.modules) and attempt(picked := pick(given)) >= 0:
+                if result is not None and (collected := whole_launches.get()) is not None:
+                    collected.append(WholeLaunch(self._kernel, attempt, picked, result, executable))
                 return
         *arguments, blocks = map(_dense_view, given)
         self._kernel[blocks](*arguments, *self._constants)
