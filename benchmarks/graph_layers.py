@@ -159,7 +159,7 @@ def epochs() -> None:
     """On the large graph an epoch of torch_geometric takes up to half a minute, so there is one round."""
     title = "An epoch, and the share of Tilery's that dense products take"
     compare(title, partial(_epoch_contests, "PubMed"), rounds=5)
-    compare(title, partial(_epoch_contests, "10M"), thread_counts=(2,), rounds=1)
+    compare(title, partial(_epoch_contests, "10M"), rounds=1)
 
 
 def _batch_contests() -> Iterator[Contest]:

@@ -26,7 +26,7 @@ def assert_agree(pair, *arguments):
 
 @pytest.mark.parametrize("alias", [torch.Tensor.numpy, lambda edges: edges.data], ids=["numpy", "data"])
 def test_edges_that_change_unseen_by_torch(alias):
-    pair, edges = layers(), EDGES.clone()
+    pair, edges = layers("GCNConv"), EDGES.clone()
     assert_agree(pair, X, edges)
     alias(edges)[1, 0] = 5
     assert_agree(pair, X, edges)
@@ -35,11 +35,12 @@ def test_edges_that_change_unseen_by_torch(alias):
 def test_unchanged_edges_are_sorted_once_for_inference_and_training(monkeypatch):
     sort, sorts = Csr.sort, []
     monkeypatch.setattr(Csr, "sort", lambda *given, **options: sorts.append(1) or sort(*given, **options))
-    pair, edges, x = layers(), EDGES.clone(), X.clone().requires_grad_()
+    many = X.repeat(20_000, 1)  # a small graph is not sorted at all
+    pair, edges, x = layers(), EDGES.clone(), many.clone().requires_grad_()
     with torch.inference_mode():
-        assert_agree(pair, X, edges)
+        assert_agree(pair, many, edges)
     torch.testing.assert_close(*(torch.autograd.grad(layer(x, edges).sum(), x) for layer in pair))
-    assert_agree(pair, X, edges)
+    assert_agree(pair, many, edges)
     assert len(sorts) == 2  # the graph and its transposition
 
 

@@ -65,7 +65,7 @@ def assert_agree(pair, leaves, *arguments):
 @pytest.mark.sample(5)
 @pytest.mark.parametrize("name", LAYERS)
 def test_graphs_in_every_form(name):
-    for nodes, count in ((9, 20), (9, 0), (1500, 6000)):
+    for nodes, count in ((9, 20), (9, 0), (1500, 70_000 if name in ("SAGE", "GIN") else 6000)):
         x, edges = random(nodes, 4), edges_of(nodes, nodes, count)
         distinct = edges.unique(dim=1)
         matrix = torch.sparse_coo_tensor(distinct.flip(0), random(distinct.shape[1]).detach().abs(), (nodes, nodes))
@@ -292,3 +292,17 @@ def test_a_replaced_linear_layer_of_the_wrong_size():
     layer.lin_value = torch.nn.Linear(4, 2)
     with pytest.raises(ValueError, match=r"the values must be \[9, 2, 3\], got \[3, 2, 3\]"):
         layer(random(9, 4).float(), edges_of(9, 9, 20))
+
+
+@pytest.mark.parametrize(
+    ("aggr", "flow"), [("mean", "source_to_target"), ("mean", "target_to_source"), ("sum", "source_to_target")]
+)
+def test_a_small_graph_needs_no_sort_for_any_gradient(aggr, flow, monkeypatch):
+    monkeypatch.setattr("tilery.kernels.sparse.graphs.Csr.sort", None)
+    pair, x, edges = pair_of(nn.SAGEConv(4, 6, aggr, flow=flow)), random(7, 4), edges_of(7, 7, 12)
+    assert_agree(pair, [x], x, edges)
+    assert gradgradcheck(lambda x: pair[0](x, edges), [x])
+    batch = random(3, 7, 6).detach()
+    torch.testing.assert_close(
+        *(torch.autograd.grad(layer(x, edges), x, batch, is_grads_batched=True) for layer in pair)
+    )

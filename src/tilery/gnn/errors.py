@@ -15,7 +15,7 @@ class OperandError(ArgumentError, RuntimeError):
 
 def named_in_errors(operator: Operator) -> Operator:
     """Puts the operator's name before what the shared checks say, and makes their errors RuntimeErrors too."""
-    name = operator.__name__
+    name = operator.__name__.removeprefix("_")
 
     @wraps(operator)
     def call(*arguments: Any, **keywords: Any) -> Any:

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable
-from inspect import unwrap
 from typing import Any
 
 from tilery.gnn.errors import named_in_errors
@@ -89,7 +88,6 @@ def ptr2ind(ptr: Tensor, num_edges: int) -> Tensor:
     return adapter.wrap(adapter.cast(index, adapter.dtype(pointers)))
 
 
-@named_in_errors
 def spmm(
     indptr: Tensor,
     indices: Tensor,
@@ -104,10 +102,9 @@ def spmm(
     `rhs` has a row for each edge: one number, or features that broadcast with those of `x`, such as [edges, heads, 1]
     for [sources, heads, channels]. For "copy_rhs" it may be given as `x`.
     """
-    if out is None and (result := shortcuts.spmm(indptr, indices, x, op, reduce, rhs)) is not None:
+    if out is None is rhs and (result := shortcuts.replayed_spmm(indptr, indices, x, op, reduce)) is not None:
         return result
-    x, rhs = node_and_edge_features(x, rhs, op)
-    return checked_spmm(indptr, indices, x, op, reduce, out, rhs, None)
+    return _named_spmm(indptr, indices, x, op, reduce, out, rhs)
 
 
 @named_in_errors
@@ -121,7 +118,17 @@ def bspmm(
     rhs: Tensor = None,
 ) -> Tensor:
     """ops-gnn's name for `spmm` on features of several axes. Here both take any number."""
-    return unwrap(spmm)(indptr, indices, x, op, reduce, out, rhs)  # so that its errors name bspmm alone
+    return _spmm(indptr, indices, x, op, reduce, out, rhs)
+
+
+def _spmm(indptr: Tensor, indices: Tensor, x: Tensor, op: str, reduce: str, out: Tensor, rhs: Tensor) -> Tensor:
+    if out is None and (result := shortcuts.spmm(indptr, indices, x, op, reduce, rhs)) is not None:
+        return result
+    x, rhs = node_and_edge_features(x, rhs, op)
+    return checked_spmm(indptr, indices, x, op, reduce, out, rhs, None)
+
+
+_named_spmm = named_in_errors(_spmm)
 
 
 def node_and_edge_features(x: Tensor, rhs: Tensor, op: str) -> tuple[Tensor, Tensor]:

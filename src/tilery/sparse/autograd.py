@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from tilery.arrays.torch_tensors import are_plain
+from tilery.kernels.sparse import small_graphs
 from tilery.kernels.sparse.graphs import Csr
 from tilery.sparse import gradients, launches, torch_ops  # noqa: F401 (importing registers the gradients)
 from tilery.sparse.adapters import torch_view
@@ -74,7 +75,29 @@ class _Dots(torch.autograd.Function):  # type: ignore[misc]
         return None, for_x, _sum(graph, x, gradient) if needs[2] else None, None
 
 
-scatter_sum, as_product, dots = map(application_of, (_ScatterSum, _Product, _Dots))
+class _PassMessages(torch.autograd.Function):  # type: ignore[misc]
+    @staticmethod
+    def forward(ctx: Any, edge_index: Tensor, x: Tensor, receivers: int, ends: tuple[int, int]) -> Any:
+        ctx.save_for_backward(edge_index)
+        ctx.senders, ctx.ends = x.shape[0], ends
+        return torch.from_numpy(small_graphs.pass_messages(edge_index, x, receivers, ends))
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> Any:
+        (edge_index,), (sending, divided) = ctx.saved_tensors, ctx.ends
+        if are_plain(gradient):
+            reversal = edge_index, gradient.contiguous(), ctx.senders, (1 - sending, divided)
+            if torch.is_grad_enabled():
+                return None, pass_messages(*reversal), None, None
+            return None, torch.from_numpy(small_graphs.pass_messages(*reversal)), None, None
+        messages = torch_ops.gather_rows(gradient[None], edge_index[1 - sending][None], False)
+        if divided >= 0:
+            messages = messages / edge_index[divided].bincount()[edge_index[divided], None]
+        sums = torch_ops.scatter_rows(messages, edge_index[sending][None], ctx.senders, "sum", "zero", False)[0]
+        return None, sums[0], None, None
+
+
+scatter_sum, as_product, dots, pass_messages = map(application_of, (_ScatterSum, _Product, _Dots, _PassMessages))
 
 
 def product(graph: Csr, x: Tensor, weights: Tensor | None, reduce: str) -> Any:

@@ -15,6 +15,7 @@ from tilery.arrays.interchange import torch_support
 from tilery.kernels.sparse.arrays import element_type, name_of
 from tilery.kernels.sparse.graphs import Csr
 from tilery.kernels.sparse.segments import REDUCERS
+from tilery.kernels.sparse.small_graphs import is_small
 from tilery.sparse import launches
 from tilery.sparse.adapters import Tensor, torch_view
 from tilery.sparse.replays import replay
@@ -83,16 +84,23 @@ def segments(src: Tensor, indptr: Tensor, reduce: str) -> Tensor | None:
 
 
 def spmm(indptr: Tensor, indices: Tensor, x: Tensor, op: Any, reduce: Any, rhs: Tensor) -> Tensor | None:
-    result = replay(Csr.replays, (op, reduce), x, indptr, indices) if rhs is None else None
-    if result is None:
-        if indptr is None or indices is None or not are_plain(x, indptr, indices, rhs) or not x.ndim:
-            return None
-        if not _are_served(x.dtype, indptr.dtype, indices.dtype) or indptr.ndim != 1 or indices.ndim != 1:
-            return None
-    elif not x.requires_grad:
+    if indptr is None or indices is None or not are_plain(x, indptr, indices, rhs) or not x.ndim:
+        return None
+    if not _are_served(x.dtype, indptr.dtype, indices.dtype) or indptr.ndim != 1 or indices.ndim != 1:
+        return None
+    return product(_graph_of(indptr, indices, x), x, op, reduce, rhs)
+
+
+def _graph_of(indptr: Tensor, indices: Tensor, x: Tensor) -> Csr:
+    return Csr(indptr, indices, x.shape[0], indptr.shape[0] - 1, indices.shape[0])
+
+
+def replayed_spmm(indptr: Tensor, indices: Tensor, x: Tensor, op: Any, reduce: Any) -> Tensor | None:
+    """It raises nothing."""
+    result = replay(Csr.replays, (op, reduce), x, indptr, indices)
+    if result is None or not x.requires_grad:
         return result
-    graph = Csr(indptr, indices, x.shape[0], indptr.shape[0] - 1, indices.shape[0])
-    return product(graph, x, op, reduce, rhs) if result is None else _with_gradient(result, graph, x, reduce)
+    return _with_gradient(result, _graph_of(indptr, indices, x), x, reduce)
 
 
 def replayed_product(graph: Csr, x: Tensor, op: Any, reduce: Any) -> Tensor | None:
@@ -119,6 +127,18 @@ def _with_gradient(result: Tensor, graph: Csr, x: Tensor, reduce: str) -> Tensor
     if not _is_differentiated(x):
         return result
     return _autograd().as_product([result], graph, x, None, reduce) if reduce in ("sum", "mean") else None
+
+
+def pass_messages(edge_index: Tensor, x: Tensor, receivers: int, sending_end: int, reduce: str) -> Tensor | None:
+    """Of plain tensors, where `x` is a matrix of floats. It serves a graph that is too small to be worth sorting."""
+    (senders, width), edges, dtype = x.shape, edge_index.shape[1], element_type(x.dtype)
+    if reduce not in ("sum", "mean") or not (senders and receivers and width and edges):
+        return None
+    if not (is_small(dtype, edges, receivers, width) and is_small(dtype, edges, senders, width)):
+        return None
+    return _autograd().pass_messages(
+        edge_index, x, receivers, (sending_end, 1 - sending_end if reduce == "mean" else -1)
+    )
 
 
 def dots(graph: Csr, x: Tensor, y: Tensor, op: Any) -> Tensor | None:

@@ -66,6 +66,10 @@ def propagate(layer: Any, edge_index: Any, size: Any = None, **given: Any) -> An
     if weights is not None:
         dtype = torch.promote_types(source.dtype, weights.dtype)  # `spmm` itself would promote as NumPy does.
         source, weights, op = source.to(dtype), weights.reshape(-1).to(dtype), "mul"
+    elif shortcuts.are_plain(source, edge_index) and (
+        (result := shortcuts.pass_messages(edge_index, source, sizes[1], source_side, reduce)) is not None
+    ):
+        return result
     if (
         shortcuts.are_plain(source, weights)
         and edge_index.is_cpu

@@ -17,9 +17,10 @@ from tilery.arrays.interchange import as_array
 from tilery.kernels.sparse.arrays import as_batches, check_range, element_type
 from tilery.kernels.sparse.edge_dots import edge_dots
 from tilery.kernels.sparse.pointers import expand_pointers
-from tilery.kernels.sparse.reducers import entry, vector_of
-from tilery.kernels.sparse.scatters import can_spread, gather_sized, spread_rows
+from tilery.kernels.sparse.reducers import count_up, entry, vector_of
+from tilery.kernels.sparse.scatters import gather_sized
 from tilery.kernels.sparse.segments import reduce_rows
+from tilery.kernels.sparse.small_graphs import is_small, spread_rows
 from tilery.support.dtypes import INT32, INT64, Array
 from tilery.support.errors import ArgumentError, KernelError
 from tilery.tile.launching.warm import WarmLaunch
@@ -31,27 +32,19 @@ _CLASSES = 64
 
 
 @tile.jit
-def _count_up(counters: Any, position: Any) -> Any:
-    """Adds 1, and returns the value before."""
-    value = entry(counters, position)
-    tile.copy_out(value + 1, counters, [position])
-    return value
-
-
-@tile.jit
 def _order_by_degree(degrees: Any, row_ids: Any, counters: Any) -> None:
     """A counting sort of each window."""
     for first in range(0, degrees.shape[0], _WINDOW):
         last, start = min(first + _WINDOW, degrees.shape[0]), first
         tile.copy_out(tile.zeros([_CLASSES], counters.dtype), counters, [0])
         for row in range(first, last):
-            _count_up(counters, min(entry(degrees, row), _CLASSES - 1))
+            count_up(counters, min(entry(degrees, row), _CLASSES - 1))
         for degree in range(_CLASSES):
             count = entry(counters, degree)
             tile.copy_out(start, counters, [degree])
             start += count
         for row in range(first, last):
-            tile.copy_out(row, row_ids, [_count_up(counters, min(entry(degrees, row), _CLASSES - 1))])
+            tile.copy_out(row, row_ids, [count_up(counters, min(entry(degrees, row), _CLASSES - 1))])
 
 
 @tile.jit
@@ -79,9 +72,9 @@ def _sort(
         if not (pads and source == source_count):
             tile.device_assert((source >= 0) & (source < source_count) & (target >= 0) & (target < rows))
             if loops < 0 or source != target:
-                _count_up(degrees, target)
+                count_up(degrees, target)
     for row in range(loops):
-        _count_up(degrees, row)
+        count_up(degrees, row)
     _order_by_degree(degrees, row_ids, vector_of(scratch + rows, _CLASSES))
     cursors, end = vector_of(scratch, rows), 0
     tile.copy_out(0, ptr, [0])
@@ -93,7 +86,7 @@ def _sort(
     for edge in range(capacity):
         source, target = (entry(sources, edge), entry(targets, edge)) if edge < edges else (edge - edges, edge - edges)
         if source < source_count and (loops < 0 or source != target or edge >= edges):
-            place = _count_up(cursors, target)
+            place = count_up(cursors, target)
             tile.copy_out(source, sorted_sources, [place])
             tile.copy_out(edge, order, [place])
 
@@ -210,7 +203,7 @@ class Csr:
 
     def transposed_sum(self, y: Any, weights: Any) -> Array:
         """The sum that `transposed.product` gives, which for a small graph is made without transposing it."""
-        if weights is None and can_spread(element_type(y.dtype), self.edges, self.sources, math.prod(y.shape[1:])):
+        if weights is None and is_small(element_type(y.dtype), self.edges, self.sources, math.prod(y.shape[1:])):
             return spread_rows(self.ptr, self.row_ids, self.indices, y, self.weights, self.sources)
         return self.transposed.product(y, weights, "sum")
 

@@ -16,6 +16,7 @@ MAX_CHUNK = 256
 AHEAD = 16
 """The prefetch distance, in edges."""
 EXTREMES = ("max", "min")
+_FILLED_RUN = 64
 _STREAM_BYTES = 2048
 """The prefetch distance for rows that are read in order."""
 _TOP_EXPONENTS = {"float16": 15, "bfloat16": 127, "float32": 127, "float64": 1023}
@@ -125,6 +126,21 @@ def row_at(row_ids: Any, position: Any) -> Any:
 def vector_of(ptr: Any, size: Any) -> Any:
     """A global tensor of one axis, or None for an array that is absent."""
     return None if ptr is None else tile.global_tensor(ptr, [size])
+
+
+@tile.jit
+def fill(ptr: Any, size: Any, value: Any) -> None:
+    values = tile.global_tensor(ptr, [size])
+    for first in range(0, size, _FILLED_RUN):
+        tile.copy_out(tile.full([_FILLED_RUN], value, values.dtype), values, [first])
+
+
+@tile.jit
+def count_up(counters: Any, position: Any) -> Any:
+    """Adds 1, and returns the value before."""
+    value = entry(counters, position)
+    tile.copy_out(value + 1, counters, [position])
+    return value
 
 
 @tile.jit

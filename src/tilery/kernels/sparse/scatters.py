@@ -21,16 +21,15 @@ from tilery.kernels.sparse.reducers import (
     chunk_of,
     combine,
     entry,
+    fill,
     finish,
     identity,
     load_row,
     prefetch_indexed,
     prefetch_row,
     prefetch_stream,
-    row_at,
     store_row,
     table_of,
-    vector_of,
 )
 from tilery.support import config
 from tilery.support.dtypes import INT32, INT64, LONG_SUM, Array, DType
@@ -42,9 +41,8 @@ from tilery.tile.launching.warm import WarmLaunch
 _QUEUE = 2048
 """How many edges a block scans for its own at a time."""
 _ELEMENTWISE_TILE = 4096
-_FILLED_RUN = 64
 _BLOCK_ELEMENTS = 1 << 15
-_MIN_PARALLEL_ELEMENTS = 1 << 18
+MIN_PARALLEL_ELEMENTS = 1 << 18
 
 
 class _ScatterTables(NamedTuple):
@@ -88,13 +86,6 @@ def _accumulate_own(index: Any, tables: Any, queue: Any, owner: Any, owners: Any
 
 
 @tile.jit
-def _fill(ptr: Any, size: Any, value: Any) -> None:
-    values = tile.global_tensor(ptr, [size])
-    for first in range(0, size, _FILLED_RUN):
-        tile.copy_out(tile.full([_FILLED_RUN], value, values.dtype), values, [first])
-
-
-@tile.jit
 def _scatter(
     src: Any,
     indices: Any,
@@ -126,7 +117,7 @@ def _scatter(
         None if counts is None else tile.global_tensor(counts + batch * rows, [rows]),
     )
     if not is_filled:
-        _fill(totals + batch * rows * width, rows * width, start)
+        fill(totals + batch * rows * width, rows * width, start)
     if queues is not None and owners > 1:
         queue = tile.global_tensor(queues + tile.block_idx() * _QUEUE, [_QUEUE])
         _accumulate_own(index, tables, queue, owner, owners, chunk, reduce)
@@ -243,13 +234,13 @@ def scatter_sized(
     dtype, wide, start, queues, cache_bytes, scatter, finish_rows = _scatter_plan(
         (src.dtype, index.dtype), width, reduce, empty, with_arg, edges > LONG_SUM * rows
     )
-    is_large, owners = batches * max(edges, rows) * width >= _MIN_PARALLEL_ELEMENTS, 1
+    is_large, owners = batches * max(edges, rows) * width >= MIN_PARALLEL_ELEMENTS, 1
     totals = new_result(shape, wide, zeroed=is_large and not start)
     arg = new_result(shape, INT64) if with_arg else None
     if is_large and start:
         totals.fill(start)
     counts = new_result((batches, rows), INT64, zeroed=True) if reduce not in ("sum", "mul") else None
-    if queues is not None and batches * edges * width >= _MIN_PARALLEL_ELEMENTS:
+    if queues is not None and batches * edges * width >= MIN_PARALLEL_ELEMENTS:
         owners = 1 << max(1, config.thread_count() // batches).bit_length() - 1
         queues = np.empty(batches * owners * _QUEUE * (owners > 1), queues.dtype)
     try:
@@ -280,57 +271,6 @@ def scatter_rows(
         return new_result(shape, element_type(src.dtype)), new_result(shape, INT64) if with_arg else None
     sizes = batches, edges * (len(index) > 1), rows, edges, width
     return scatter_sized(src, index, sizes, reduce, empty, shape, with_arg)
-
-
-@tile.jit
-def _spread(
-    ptr: Any,
-    row_ids: Any,
-    indices: Any,
-    src: Any,
-    weights: Any,
-    out: Any,
-    rows: int,
-    edges: int,
-    sources: int,
-    width: ConstExpr[int],
-    chunk: ConstExpr[int],
-) -> None:
-    _fill(out, sources * width, 0)
-    ptr, row_ids, indices = vector_of(ptr, rows + 1), vector_of(row_ids, rows), vector_of(indices, edges)
-    src, weights, out = table_of(src, 0, rows, width), vector_of(weights, edges), table_of(out, 0, sources, width)
-    for row in range(rows):
-        for column in range(0, width, chunk):
-            values = load_row(src, row_at(row_ids, row), column, chunk)
-            for edge in range(entry(ptr, row), entry(ptr, row + 1)):
-                source, term = entry(indices, edge), values
-                if weights is not None:
-                    term = values * tile.copy_in(weights, [edge])
-                store_row(load_row(out, source, column, chunk) + term, out, source, column)
-
-
-@lru_cache(1024)
-def _spread_plan(dtypes: tuple[Any, ...], width: int) -> WarmLaunch:
-    return WarmLaunch(_spread, width, chunk_of(width))
-
-
-def can_spread(dtype: DType, edges: int, sources: int, width: int) -> bool:
-    """Whether `spread_rows` suits: it has one thread, and accumulates in the dtype of its result."""
-    is_exact_enough = accumulator_dtype(dtype, "sum", edges > LONG_SUM * sources) is dtype
-    return is_exact_enough and max(edges, sources) * width < _MIN_PARALLEL_ELEMENTS
-
-
-def spread_rows(ptr: Any, row_ids: Any, indices: Any, src: Any, weights: Any, sources: int) -> Array:
-    """Adds each row of `src`, perhaps times an edge's weight, to the sources of its edges, which have been checked.
-
-    That is the product with the transposed graph, without the sort that transposes it.
-    """
-    rows, *features = src.shape
-    out = new_result((sources, *features), element_type(src.dtype))
-    dtypes = src.dtype, ptr.dtype, indices.dtype, row_ids is None, weights is None
-    spread = _spread_plan(dtypes, math.prod(features))
-    spread(ptr, row_ids, indices, src, weights, out, rows, indices.shape[0], sources, 1, result=out)
-    return out
 
 
 @lru_cache(1024)

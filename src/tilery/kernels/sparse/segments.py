@@ -86,6 +86,7 @@ def _message(edge: Any, column: Any, chunk: Any, operands: Any, prefetches: Any)
     op, x, indices, rhs, wide = operands
     if op != "copy_rhs":
         source = entry(indices, edge)
+        tile.device_assert(source.to(tile.uint64) < x.shape[0].to(tile.uint64))  # so a negative one fails too
         if prefetches:
             prefetch_indexed(x, indices, edge, column, chunk)
         left = load_row(x, source, column, chunk).to(wide)
@@ -158,7 +159,8 @@ def _reduce_whole_rows(
     width, wide = results[0].shape[1], operands.wide
     high = entry(ptr, first)
     tile.device_assert(high >= 0)
-    for row in range(first, last):
+    is_void = skips_empty and row_ids is not None and high == entry(ptr, max(first, last))  # sorted, so checked
+    for row in range(last if is_void else first, last):
         low, high = high, entry(ptr, row + 1)
         tile.device_assert((low <= high) & (high <= edges))
         if skips_empty and low == high:
@@ -296,6 +298,8 @@ def _join_pieces(
             _store(state, count, results, row_at(vector_of(row_ids, rows), row), column, 0, reduce, "identity")
 
 
+_reduce_given = unchecked(_reduce, keeps_assertions=True)
+"""Its assertions on pointers and sources imply the bounds checks, whose operands would be spilled in the edge loop."""
 _reduce_sorted = unchecked(_reduce)
 """For a graph with `row_ids`, which was checked when it was sorted, and whose arrays no user holds."""
 
@@ -334,7 +338,13 @@ def _plan(
         max(_MIN_WORK // (width + 8), 16),
         4 * host().l2_bytes // (width * dtype.size) if width > 1 else MAX_ELEMENTS,
         WarmLaunch(
-            _reduce if dtypes[-1] else _reduce_sorted, width, chunk, heads, *how, identity(wide, reduce), skips_empty
+            _reduce_given if dtypes[-1] else _reduce_sorted,
+            width,
+            chunk,
+            heads,
+            *how,
+            identity(wide, reduce),
+            skips_empty,
         ),
         WarmLaunch(_join_pieces, width, chunk, reduce),
     )

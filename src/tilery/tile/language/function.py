@@ -27,7 +27,8 @@ class ConstExpr(Generic[Constant]):
 class TileFunction:
     """A Python function with its source and parameters. `Kernel` adds compiling and launching to it."""
 
-    keeps_checks = True
+    checked_errors: tuple[type[Exception], ...] = (Exception,)
+    """The errors whose run-time checks are compiled."""
 
     def __init__(self, python: Callable[..., Any], dialect: Dialect = NATIVE, is_portable: bool = True) -> None:
         self.dialect, self.is_portable = dialect, is_portable

@@ -12,6 +12,7 @@ from tilery.codegen.loader.parameters import Parameter
 from tilery.ir import build
 from tilery.ir.expressions import SHARED, Buffer, Var
 from tilery.support.dtypes import FLOAT64, INDEX, INT64, MAX_ELEMENTS
+from tilery.support.events import ERRORS
 from tilery.support.forks import cached_property
 from tilery.tile.frontend.captures import Captures
 from tilery.tile.frontend.recorder import Recorder
@@ -80,8 +81,11 @@ class Specialisation:
         grid, given = arguments.for_kernel(values, self._grid)
         self.control_tree = record_launch(kernel, self._grid, grid, given, recorder, self.captures)
         self.program, self.is_complete = recorder.finish(), not recorder.skipped
-        if not kernel.keeps_checks:
-            self.program = self.program.rewritten(lambda step: None if isinstance(step, Check) else step)
+        is_kept = [issubclass(ERRORS[failure[0]], kernel.checked_errors) for failure in self.program.failures]
+        if not all(is_kept):
+            self.program = self.program.rewritten(
+                lambda step: None if isinstance(step, Check) and not is_kept[step.failure] else step
+            )
         changed = {write.buffer for write in self.program.writes}
         self.written = [place for place, buffer in self._arrays.items() if buffer in changed]
 

@@ -9,14 +9,15 @@ from tilery.arrays.interchange import is_torch_tensor, torch_support
 from tilery.arrays.memory import dense
 from tilery.codegen.loader.shared_runtime import notice_torch
 from tilery.runtime.devices import get_current_device
+from tilery.support.errors import KernelAssertionError
 from tilery.tile.launching.jit import jit
 from tilery.tile.launching.kernel import Kernel
 
 
-def unchecked(kernel: Kernel) -> Kernel:
-    """A copy whose compiled code has no bounds checks or assertions, for arguments that are known to pass them."""
+def unchecked(kernel: Kernel, *, keeps_assertions: bool = False) -> Kernel:
+    """A copy whose compiled code has no bounds checks, for arguments that are known or asserted to pass them."""
     copy = jit(kernel)
-    copy.keeps_checks = False
+    copy.checked_errors = (KernelAssertionError,) if keeps_assertions else ()
     return copy
 
 
