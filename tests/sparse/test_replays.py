@@ -135,3 +135,12 @@ def test_one_tensor_in_two_roles_is_not_recorded():
     for _ in range(4):
         assert gnn.spmm(both, both, x).tolist() == [[1], [10]]
     assert gnn.spmm(both, torch.tensor([2, 2, 0]), x).tolist() == [[100], [100]]
+
+
+def test_a_row_that_grows_long_is_still_joined_from_its_pieces():
+    src, ptr = torch.ones(4000, 64), torch.arange(0, 4001, 4)
+    for _ in range(4):
+        assert scatter.segment_csr(src, ptr).eq(4).all()
+    ptr[1:] = 4000
+    for _ in range(4):
+        assert scatter.segment_csr(src, ptr)[:, 0].tolist() == [4000] + [0] * 999

@@ -66,7 +66,7 @@ def computed(replays: Replays, options: Hashable, tensors: tuple[Any, ...], comp
 def _repetition(launch: WholeLaunch, tensors: tuple[Any, ...], result: Tensor) -> Callable[[Any], Any] | None:
     """None unless the launch took each of the tensors as it is, and once."""
     identities, variable = list(map(id, launch.arguments)), (*tensors, launch.result)
-    if any(identities.count(id(each)) != 1 for each in variable):
+    if any(identities.count(id(each)) != 1 for each in variable) or np.any(flags := launch.flags):
         return None
     fixed = tuple(each for each in launch.arguments if not any(each is other for other in variable))
     available = list(map(id, (*variable, *fixed)))
@@ -82,4 +82,8 @@ def _repetition(launch: WholeLaunch, tensors: tuple[Any, ...], result: Tensor) -
                 return out
         return None
 
-    return repeat
+    def repeat_while_whole(operands: tuple[Any, ...]) -> Any:
+        out = None if np.count_nonzero(flags) else repeat(operands)
+        return None if np.count_nonzero(flags) else out
+
+    return repeat if flags is None else repeat_while_whole

@@ -22,13 +22,15 @@ def unchecked(kernel: Kernel, *, keeps_assertions: bool = False) -> Kernel:
 
 
 class WholeLaunch(NamedTuple):
-    """A launch that wrote every element of `result`, and nothing else."""
+    """A launch that wrote every element of `result`, and nothing else, unless it set one of its `flags`."""
 
     kernel: Kernel
     attempt: Callable[[Any], int]
     arguments: tuple[Any, ...]
     """As `attempt` takes them."""
     result: Any
+    flags: Any
+    """An array of zeros, or None."""
     executable: object
     """It keeps `attempt` valid."""
 
@@ -50,13 +52,13 @@ class WarmLaunch:
         self._code: tuple[Callable[[Any], int], Callable[[Any], Any], bool, object] | None = None
         """The native call, the function that orders its arguments, whether it reads tensors, and its owner."""
 
-    def __call__(self, *given: Any, result: Any = None) -> None:
+    def __call__(self, *given: Any, result: Any = None, flags: Any = None) -> None:
         """The last argument is the number of blocks. With `result`, the caller says that it is a `WholeLaunch`."""
         if (code := self._code) and self._kernel.runs_natively and get_current_device() is None:
             attempt, pick, knows_torch, executable = code
             if (knows_torch or "torch" not in sys.modules) and attempt(picked := pick(given)) >= 0:
                 if result is not None and (collected := whole_launches.get()) is not None:
-                    collected.append(WholeLaunch(self._kernel, attempt, picked, result, executable))
+                    collected.append(WholeLaunch(self._kernel, attempt, picked, result, flags, executable))
                 return
         *arguments, blocks = map(_dense_view, given)
         self._kernel[blocks](*arguments, *self._constants)
