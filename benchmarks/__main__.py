@@ -24,6 +24,7 @@ from benchmarks import (
     sequences,
     sparse,
     tiles,
+    torch_compile,
     tuning,
     weights,
 )
@@ -40,6 +41,9 @@ SUITES = {
     "c": backends.c_against_llvm,
     "models": models.run,
     "sequences": sequences.run,
+    "torch-inference": torch_compile.inference,
+    "torch-training": torch_compile.training,
+    "torch-calls": torch_compile.calls,
     "streams": open_sizes.streams,
     "open": open_sizes.against_specialised,
     "footprint": open_sizes.footprint,

@@ -25,6 +25,7 @@ from tilery.graph.ops.elementwise import (
 from tilery.graph.ops.extrema import argmax, argmin, log_softmax, logsumexp
 from tilery.graph.ops.fourier import dft, stft
 from tilery.graph.ops.gather import gather_elements, gather_nd, grouped_matmul, one_hot, take, take_along_axis
+from tilery.graph.ops.gradients import conv_input_gradient, conv_weight_gradient, norm_gradient, take_gradient
 from tilery.graph.ops.iteration import loop, scan
 from tilery.graph.ops.linear_attention import linear_attention
 from tilery.graph.ops.movement import (
@@ -34,7 +35,7 @@ from tilery.graph.ops.movement import (
 from tilery.graph.ops.padding import pad, pad2d, unpad
 from tilery.graph.ops.quantisation import dequantize, quantize
 from tilery.graph.ops.random_numbers import (
-    random_bernoulli, random_categorical, random_key, random_normal, random_uniform,
+    dropout, random_bernoulli, random_categorical, random_key, random_normal, random_uniform,
 )  # fmt: skip
 from tilery.graph.ops.reduction import all_, any_, max_, mean, min_, prod, sum_
 from tilery.graph.ops.regions import roi_align
@@ -51,6 +52,7 @@ from tilery.graph.ops.suppression import non_max_suppression
 from tilery.graph.ops.transposed import conv_transpose
 from tilery.graph.ops.windows import avg_pool, avg_pool2d, conv, conv2d, max_pool, max_pool2d
 from tilery.kernels.attention import attention
+from tilery.kernels.attention_gradient import attention_gradient
 from tilery.kernels.normalisation import layer_norm, rms_norm, softmax
 
 abs, all, any, max, min, slice, sum = abs_, all_, any_, max_, min_, slice_, sum_
@@ -63,6 +65,7 @@ __all__ = [
     "matmul", "einsum", "conv", "conv2d", "conv_transpose", "max_pool", "max_pool2d", "avg_pool", "avg_pool2d",
     "resize", "softmax", "log_softmax", "layer_norm", "rms_norm", "attention", "rotary_embedding",
     "linear_attention", "grouped_matmul", "grid_sample", "roi_align", "non_max_suppression", "dft", "stft",
+    "conv_input_gradient", "conv_weight_gradient", "take_gradient", "norm_gradient", "attention_gradient", "dropout",
     "sort", "argsort", "topk", "unique",
     "reshape", "flatten", "unflatten", "expand_dims", "squeeze", "transpose", "swapaxes", "moveaxis",
     "broadcast_to", "tile", "depth_to_space", "space_to_depth",

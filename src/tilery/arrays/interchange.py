@@ -29,6 +29,11 @@ def torch_support() -> Any:
         raise ArgumentError(f"Tilery cannot work with torch {version}; it is tested with 2.13: {problem}") from None
 
 
+def is_torch_compiling() -> bool:
+    """Whether the caller is being traced by Dynamo."""
+    return "torch" in sys.modules and bool(sys.modules["torch"].compiler.is_dynamo_compiling())
+
+
 def as_array(value: Any, role: str, *, lasting: bool = False) -> Array:
     """A view of a NumPy array, a torch tensor, or anything with `__array__`, DLPack or the buffer protocol.
 

@@ -24,6 +24,7 @@ ORDINARY_TYPES = (torch.Tensor, torch.nn.Parameter)
 TENSOR_READER = tensor_reader(torch.Tensor)
 _NOT_TENSORS = frozenset({np.ndarray, int, float, bool})
 _REMEDY = "wrap the call in torch.library.custom_op"
+_SAMPLES = 4
 _is_jit_tracing = torch._C._is_tracing
 _count_dispatch_modes = torch._C._len_torch_dispatch_stack
 _has_function_modes = torch._C._is_torch_function_mode_enabled
@@ -210,3 +211,16 @@ def guard_for(tensors: Sequence[Any]) -> Callable[[Sequence[Any]], bool]:
         return True
 
     return guard
+
+
+def sampler(tensors: Sequence[Any]) -> Callable[[], bytes]:
+    """A function that reads a few words of each tensor at once. It is valid while they keep their memory."""
+    spans = [np.lib.array_utils.byte_bounds(view_of_values(each)) for each in tensors if each.numel()]
+    if not spans:
+        return bytes
+    starts = np.concatenate([np.linspace(low, max(low, high - 4), _SAMPLES, dtype=np.int64) for low, high in spans])
+    ends = np.repeat([high - 1 for _, high in spans], _SAMPLES)
+    addresses = np.minimum(starts[:, None] + np.arange(4), ends[:, None]).ravel()
+    lowest = int(addresses.min())
+    memory, offsets = np.ndarray((int(addresses.max()) + 1 - lowest,), np.uint8, _memory_at(lowest)), addresses - lowest
+    return lambda: memory.take(offsets).tobytes()

@@ -81,6 +81,15 @@ def _can_widen(reader: KernelInProgress, weights: FusedKernel) -> bool:
     return is_product or is_lookup or _reads_per_element(reader, weights.output) <= 1
 
 
+def _is_row_lookup(kernel: FusedKernel) -> bool:
+    """Whether it copies contiguous rows from places that come from data."""
+    compute = kernel.resolved
+    gathers = [load for load in compute.loads if visit.loads(load.offset)]
+    return bool(gathers and compute.axes) and all(
+        access.exact_stride(load.offset, compute.axes[-1]) == 1 for load in gathers
+    )
+
+
 def _non_affine_reads(loads: Iterable[Load]) -> int:
     return sum(not access.is_affine(load.offset) for load in loads)
 
@@ -212,7 +221,7 @@ class _Fusion:
             reason = "its result is an output of the graph"
         elif kernel.node.operator.is_fusion_barrier:
             reason = "it is faster to store its result once"
-        elif len(readers) > 1 and not is_data_movement:
+        elif len(readers) > 1 and (not is_data_movement or self._joins_for_reductions(kernel, readers)):
             reason = f"{len(readers)} kernels read its result"
         fused = {}
         for place in readers:
@@ -226,6 +235,11 @@ class _Fusion:
             return
         for place, combined in fused.items():
             self._install(place, combined)
+
+    def _joins_for_reductions(self, kernel: FusedKernel, readers: list[Node]) -> bool:
+        """Whether it is a concatenation that several reductions read, each of which would pay for its masks."""
+        reductions = sum(self._kernels[each].start.compute.reducer is not None for each in readers)
+        return reductions > 1 and _masked_reads(kernel.resolved.loads) > 1
 
     def _why_not_inline(
         self,
@@ -250,7 +264,13 @@ class _Fusion:
         if _masked_reads(producer.resolved.loads) > 1 and (reads := _masked_reads(fused.loads)) > MAX_JOINED_READS:
             return f"each element would be looked for in {reads} places"
         before, after = set(reader.value.loads), set(fused.value.loads)
-        if not widens and _non_affine_reads(after - before) > _non_affine_reads(before - after):
+        # A lookup's rows are read as well by an elementwise consumer as by a kernel of its own.
+        is_lookup = (
+            start.compute.reducer is None
+            and _is_row_lookup(producer)
+            and _is_elementwise_in(start, reader.loads, producer.output)
+        )
+        if not (widens or is_lookup) and _non_affine_reads(after - before) > _non_affine_reads(before - after):
             return "reading through it would take index divisions, which do not vectorise well"
         return None
 

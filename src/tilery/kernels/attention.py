@@ -7,15 +7,15 @@ from typing import Any
 
 from tilery.graph.builder import Value, apply
 from tilery.graph.conditions import holds
-from tilery.graph.expansion import ExpandingOperator
+from tilery.graph.expansion import ExpandingOperator, Outputs
 from tilery.graph.operator import register
 from tilery.graph.ops import checks
 from tilery.graph.ops.composition import along, composite, dtype_of, shape_of, typed, widened, with_dtype, with_shape
 from tilery.graph.ops.creation import iota, size_node
-from tilery.graph.ops.elementwise import exp, rsqrt, where
+from tilery.graph.ops.elementwise import exp, log, rsqrt, where
 from tilery.graph.ops.gather import take
 from tilery.graph.ops.indices import check_index_dtype, source_of
-from tilery.graph.ops.movement import swapaxes
+from tilery.graph.ops.movement import broadcast_to, swapaxes
 from tilery.graph.ops.reduction import extreme_or_identity, sum_
 from tilery.graph.ops.spans import checked_lengths
 from tilery.graph.types import TensorType, buffer_for, type_of
@@ -44,10 +44,14 @@ def _size(size: RunTimeSize | int) -> Size:
 class _Attention(TileOperator, ExpandingOperator):
     """Its operands are q, k, v, perhaps a mask, and with `lengths` those."""
 
-    def __init__(self, scale: Any = None, causal: Any = False, grouped: Any = False, lengths: Any = False) -> None:
+    def __init__(
+        self, scale: Any = None, causal: Any = False, grouped: Any = False, lengths: Any = False, logsumexp: Any = False
+    ) -> None:
         self._scale = None if scale is None else float(checks.number(scale, "scale"))
         self._is_causal, self._is_grouped, self._has_lengths = bool(causal), bool(grouped), bool(lengths)
-        options = {name: True for name, is_on in (("grouped", grouped), ("lengths", lengths)) if is_on}
+        self._gives_logsumexp = bool(logsumexp)
+        flags = {"grouped": grouped, "lengths": lengths, "logsumexp": logsumexp}
+        options = {name: True for name, is_on in flags.items() if is_on}
         attrs = {"scale": self._scale, "causal": self._is_causal, **options}
         choices = [partial(self._launch, most) for most in _TILE_LIMITS]
         super().__init__("attention", attrs, self._output_type, choices, is_built_in=True)
@@ -58,7 +62,7 @@ class _Attention(TileOperator, ExpandingOperator):
         lengths = rest.pop() if self._has_lengths else None
         return q, k, v, rest[0] if rest else None, lengths
 
-    def _output_type(self, *types: TensorType) -> TensorType:
+    def _output_type(self, *types: TensorType) -> TensorType | tuple[TensorType, ...]:
         given = [buffer_for("operand", each) for each in types]
         if len(given) - self._has_lengths not in (3, 4) or any(len(each.shape) < 2 for each in given[:3]):
             raise GraphError("takes q, k and v of two axes or more, and perhaps a mask")
@@ -78,13 +82,14 @@ class _Attention(TileOperator, ExpandingOperator):
             )
         batches = self._batches(q, k, v, described)
         scores = (*batches, q.shape[-2], k.shape[-2])
-        if mask is not None and not (_repeats_to(mask.shape, scores) and (mask.dtype is BOOL or mask.dtype.is_float)):
+        if mask is not None and not (repeats_to(mask.shape, scores) and (mask.dtype is BOOL or mask.dtype.is_float)):
             raise GraphError(f"the mask must be bool or float, and broadcast to [..., L, S]; got {described}")
         if lengths is not None:
             check_index_dtype(lengths.dtype)
-            if not _repeats_to(lengths.shape, batches[:1]):
+            if not repeats_to(lengths.shape, batches[:1]):
                 raise GraphError(f"lengths must be a scalar, or have one entry for each sample; got {described}")
-        return type_of((*batches, q.shape[-2], v.shape[-1]), q.dtype)
+        result = type_of((*batches, q.shape[-2], v.shape[-1]), q.dtype)
+        return (result, type_of(scores[:-1], q.dtype.arithmetic)) if self._gives_logsumexp else result
 
     def _batches(self, q: Buffer, k: Buffer, v: Buffer, described: str) -> tuple[Size, ...]:
         """The leading axes of the result."""
@@ -97,13 +102,13 @@ class _Attention(TileOperator, ExpandingOperator):
                 )
             leading[1:] = [(*each[:-1], 1) for each in leading[1:]]
         batches = checks.broadcast(leading, (q, k, v))
-        if not all(_repeats_to(each, batches) for each in leading):
+        if not all(repeats_to(each, batches) for each in leading):
             raise GraphError(f"the batch axes do not broadcast, got {described}")
         return batches
 
     def _decoded_queries(self, queries: Size, keys: Size) -> Size:
         """How many queries flash-decoding takes: all or none. None if the keys would be few too."""
-        if queries == keys or (isinstance(keys, int) and keys <= _FEW_KEYS):
+        if self._gives_logsumexp or queries == keys or (isinstance(keys, int) and keys <= _FEW_KEYS):
             return 0
         count = build.index(queries)
         return plain(build.select(count <= _FEW_QUERIES * (1 + self._is_grouped), count, 0))
@@ -118,16 +123,16 @@ class _Attention(TileOperator, ExpandingOperator):
         q, k = tensors[:2]
         few = RunTimeSize.of(self._decoded_queries(_size(q.shape[-2]), _size(k.shape[-2])))
         decodes = not isinstance(few, int) or few > 0
-        *inputs, out = tensors[:-1] if decodes else tensors
+        *inputs, out = tensors[:-1] if decodes or self._gives_logsumexp else tensors
         operands, many = Operands(*self._split(inputs), out), q.shape[-2] - few
         group = q.shape[-3] // k.shape[-3] if self._is_grouped else 1
         options = group, most, q.shape[-1] ** -0.5 if self._scale is None else self._scale, self._is_causal
         if decodes:
             flash_decoding.launch(operands, tensors[-1], few, *options)
         if not isinstance(many, int) or many > 0:
-            flash_attention.launch(operands, many, *options)
+            flash_attention.launch(operands, tensors[-1] if self._gives_logsumexp else None, many, *options)
 
-    def steps(self, *operands: Value) -> Value | None:
+    def steps(self, *operands: Value) -> Outputs | None:
         """A tile holds whole rows of q, k and v. If their lengths are open, it is two matrix products instead."""
         q, k, v, mask, lengths = self._split(operands)
         if all(isinstance(shape_of(each)[-1], int) for each in (q, k, v)):
@@ -152,10 +157,14 @@ class _Attention(TileOperator, ExpandingOperator):
         peak = extreme_or_identity("max", scores, [-1])
         weights = exp(scores - where(peak == -math.inf, 0, peak))
         total = sum_(weights, -1, True)
-        return with_dtype((weights @ v) * where(total == 0, 0, 1 / total), dtype)
+        result = with_dtype((weights @ v) * where(total == 0, 0, 1 / total), dtype)
+        if not self._gives_logsumexp:
+            return result
+        logsumexp = broadcast_to(where(total == 0, 0, peak + log(total)), [*shape_of(result)[:-1], 1])
+        return result, with_shape(logsumexp, shape_of(result)[:-1])
 
 
-def _repeats_to(shape: Sequence[Size], whole: Sequence[Size]) -> bool:
+def repeats_to(shape: Sequence[Size], whole: Sequence[Size]) -> bool:
     """Broadcasting as the kernels do it: only along a size that is known to be 1."""
     pairs = zip(shape[::-1], whole[::-1], strict=False)
     return len(shape) <= len(whole) and not any(own != 1 and checks.differ(own, size) for own, size in pairs)
@@ -172,6 +181,7 @@ def attention(
     causal: bool = False,
     grouped: bool = False,
     lengths: Any = None,
+    logsumexp: bool = False,
     name: str | None = None,
 ) -> Any:
     """softmax(q @ kᵀ * scale + mask) @ v, as torch's scaled_dot_product_attention. Leading axes broadcast.
@@ -182,9 +192,17 @@ def attention(
     With `grouped`, k and v may have fewer heads on axis -3, and neighbouring heads of q share one. `lengths` is a
     tensor of how many keys count, for all samples or for each on the first axis. The rest may hold anything, and
     `causal` aligns the last query with the last key that counts. With a float32 q, k and v may be narrower floats.
+
+    With `logsumexp` it also returns that of each query's scores, which `attention_gradient` takes.
     """
     if lengths is not None:
         keys = shape_of(k := typed(k))[-2:-1] or (0,)
         lengths = checked_lengths(typed(lengths), keys[0], source_of(lengths, name or "attention"))
-    attrs = {"scale": scale, "causal": causal, "grouped": grouped, "lengths": lengths is not None}
+    attrs = {
+        "scale": scale,
+        "causal": causal,
+        "grouped": grouped,
+        "lengths": lengths is not None,
+        "logsumexp": logsumexp,
+    }
     return apply("attention", [q, k, v, *(each for each in (mask, lengths) if each is not None)], attrs, name)

@@ -55,6 +55,7 @@ def _attention(
     mask_ptr: Any,
     lengths_ptr: Any,
     out_ptr: Any,
+    logsumexp_ptr: Any,
     shapes: ConstExpr[Any],
     block: ConstExpr[Any],
     group: ConstExpr[Any],
@@ -89,11 +90,16 @@ def _attention(
             state = _online_softmax_step(state, queries, k, v, mask, (key, first), _EDGE, diagonal, True)
     elif whole < length and whole < end:
         state = _online_softmax_step(state, queries, k, v, mask, (whole, first), length - whole, diagonal)
-    _, total, weighted = state
+    largest, total, weighted = state
+    if logsumexp_ptr is not None:
+        logsumexp = tile.global_tensor(logsumexp_ptr + batch * q_shape[-2], [q_shape[-2]])
+        tile.copy_out(tile.where(total == 0, 0, largest + tile.log(total)), logsumexp, [first])
     tile.copy_out((weighted * tile.where(total == 0, 0, 1 / total)).T, out, [first, 0])
 
 
-def launch(operands: Operands, queries: Any, group: Any, most: tuple[int, int], scale: float, causal: bool) -> None:
+def launch(
+    operands: Operands, logsumexp: Any, queries: Any, group: Any, most: tuple[int, int], scale: float, causal: bool
+) -> None:
     """Chooses a tile of at most `most` queries and keys. One that divides the keys needs no code for a remainder."""
     length, batches = operands.k.shape[-2], math.prod(operands.out.shape[:-2])
     is_fixed, keys = isinstance(length, int) and operands.lengths is None, min(most[1], 64)
@@ -108,4 +114,4 @@ def launch(operands: Operands, queries: Any, group: Any, most: tuple[int, int], 
         rest = tile.ceildiv(queries - whole * most[0], _EDGE)
         blocks = [(most[0], keys, 0, whole), (_EDGE, keys if is_fixed else _EDGE, whole * most[0], rest)]
     for block in blocks:
-        _attention[batches * block[-1]](*operands, operands.shapes, block, group, scale, causal)
+        _attention[batches * block[-1]](*operands, logsumexp, operands.shapes, block, group, scale, causal)

@@ -13,7 +13,8 @@
   i64,   ;  8 the offset of the type pointer in a Python object, which is the last word of its header
   ptr,   ;  9 the Python function that raises the error of a failed check
   i64,   ; 10 whether outputs may overlap other arguments
-  i64    ; 11 for a tile kernel, the estimated nanoseconds of a launch; -1 for a graph
+  i64,   ; 11 for a tile kernel, the estimated nanoseconds of a launch; -1 for a graph
+  i64    ; 12 the most threads that a call may use
 }
 
 ; The NumPy dtype object, its size in bytes, the rank, the shape, the dtype as a DLDataType, and whether the code
@@ -377,7 +378,9 @@ start:
   %was_short = icmp ult i64 %last_time, 5000
   %is_small = icmp ult i64 %all_bytes, 262144
   %single_threaded = and i1 %was_short, %is_small
-  %allowed = load atomic i64, ptr @tilery_threads monotonic, align 8
+  %chosen = load atomic i64, ptr @tilery_threads monotonic, align 8
+  %most_threads = extractvalue %Signature %signature, 12
+  %allowed = call i64 @llvm.umin(i64 %chosen, i64 %most_threads)
   %threads = select i1 %single_threaded, i64 1, i64 %allowed
   %thread = call ptr @PyEval_SaveThread()
   %before = call i64 @nanoseconds()

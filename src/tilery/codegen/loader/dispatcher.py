@@ -18,6 +18,7 @@ from tilery.arrays.dlpack import packed_data_type
 from tilery.codegen.cache import Artifact
 from tilery.codegen.loader.jit import JitLibrary
 from tilery.codegen.loader.parameters import Parameter
+from tilery.support.config import MAX_THREADS
 from tilery.support.dtypes import INT16
 from tilery.support.errors import CompileError
 from tilery.support.events import Failure, error_of
@@ -75,6 +76,7 @@ class CallDescription(ctypes.Structure):
         ("raise_failure", ctypes.py_object),
         ("may_overlap", ctypes.c_int64),
         ("last_nanoseconds", ctypes.c_int64),
+        ("most_threads", ctypes.c_int64),
     )
 
 
@@ -113,6 +115,7 @@ def describe_call(
         raise_failure=partial(_raise_failure, artifact.failures),
         may_overlap=may_overlap,
         last_nanoseconds=0 if is_tile_kernel else -1,
+        most_threads=MAX_THREADS,
     )
 
 

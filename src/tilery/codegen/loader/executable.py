@@ -113,6 +113,10 @@ class Executable:
             self.time(inputs, outputs, 1)
         return outputs[0] if len(outputs) == 1 else outputs
 
+    def limit_threads(self, count: int) -> None:
+        """Later calls use no more, whatever the process allows."""
+        self._description.most_threads = count
+
     def attempt_with(self, read_tensor: int) -> Callable[[tuple[Any, ...]], int]:
         """An `attempt` that also takes the tensors which this DLPack function reads. It is valid while `self` lives."""
         return self._code.runtime.dispatcher.attempt_for(self._description, read_tensor)

@@ -15,10 +15,11 @@ Read `movement` first, for the shape of an operator, and then:
 - `sampling`, `pooling`, `fourier`: samples at given coordinates, more kinds of pooling, and Fourier transforms;
 - `selection`: operators whose sizes depend on data;
 - `loops`, `iteration`, `batch_blocks`: loops over a body of operators;
+- `gradients`: composites for backward passes;
 - `random_numbers`: a counter-based generator, and distributions;
 - `transposed`, `polyphase`, `winograd`: the transposed convolution, and Winograd's transforms.
 
-`checks` and `composition` are shared helpers. The package may import `graph`, `ir` and `support`.
+`checks`, `composition` and `layouts` are shared helpers. The package may import `graph`, `ir` and `support`.
 """
 
 from tilery.graph.ops import (

@@ -67,6 +67,11 @@ def _keyed_positions() -> Operator:
     return Operator("keyed_positions", {}, define)
 
 
+def max_pool_pixels(x: Value, *window: Any) -> Value:
+    """For a channels-last image: the pixel at which each window has its first maximum, in row-major order."""
+    return ~max_pool(apply("keyed_positions", [x], {}, None), *window) & UINT32.highest  # type: ignore[no-any-return]
+
+
 @composite
 def max_pool_indices(x: Any, *window: Any, column_major: bool = False) -> Value:
     """Where in the flattened x each window has its first maximum. `window` is the options of `max_pool`.
@@ -74,8 +79,7 @@ def max_pool_indices(x: Any, *window: Any, column_major: bool = False) -> Value:
     With `column_major` the spatial axes are counted from the first.
     """
     batch, channels, *sizes = shape_of(x := typed(x))
-    keyed = max_pool(apply("keyed_positions", [moveaxis(x, 1, -1)], {}, None), *window)
-    position = moveaxis(~keyed & UINT32.highest, -1, 1)
+    position = moveaxis(max_pool_pixels(moveaxis(x, 1, -1), *window), -1, 1)
     if column_major:
         rest, position = position, full((), 0, INT64)
         for size in (from_sizes([each], ()) for each in reversed(sizes)):

@@ -131,3 +131,14 @@ def random_categorical(key: Any, logits: Any, count: Any = 1, *, name: str | Non
     cumulative = cumsum(where(wide == peak, 1, exp(wide - peak)), -1)  # an infinite peak less itself is NaN
     thresholds = random_uniform(key, [*sizes[:-1], count], dtype=FLOAT64) * cumulative[..., -1:]
     return named(sum_(expand_dims(cumulative, -2) <= expand_dims(thresholds, -1), -1), name)
+
+
+@composite
+def dropout(key: Any, x: Any, probability: float) -> tuple[Value, Value]:
+    """x with elements zeroed at that rate and the others scaled to keep the mean; and which were kept, as bools."""
+    dtype = _float_dtype((x := typed(x)).dtype)
+    if not 0 <= (rate := _finite(probability, "the probability")) <= 1:
+        raise GraphError(f"the probability must be from 0 to 1, got {rate}")
+    is_kept = random_uniform(key, shape_of(x)) >= rate
+    factors = with_dtype(is_kept, dtype.arithmetic) * (1 / (1 - rate) if rate < 1 else 0)
+    return with_dtype(with_dtype(x, dtype.arithmetic) * factors, dtype), is_kept

@@ -117,6 +117,59 @@ def _resolved(bounds: Range, size: Size) -> tuple[Size, int, Size]:
     return first, step, build.larger(build.ceildiv(distance, abs(step)), 0)
 
 
+def _span(x: Buffer, axis: int, start: Dimension, step: int, count: Size) -> tuple[int, Size]:
+    """The axis and the first position of a slice whose length is known."""
+    (place,) = checks.positions([axis], x)
+    first = _resolved((start or None, None, 1), x.shape[place])[0]
+    if not holds((build.index(count) <= 0) | (build.index(first + (count - 1) * step) < x.shape[place])):
+        raise GraphError(f"{dimension_of(count)} elements from {start} on leave the shape {shape_text(x)}")
+    return place, first
+
+
+def _span_attrs(axis: Any, start: Any, step: Any) -> dict[str, Any]:
+    first = checks.open_or(checks.offset, start, "start")
+    return {"axis": checks.integer(axis, "axis"), "start": first, "step": checks.integer(step, "step", 1)}
+
+
+@register("narrow")
+def _narrow(axis: Any, start: Any, step: Any, extents: Any) -> Operator:
+    """A slice of one axis by its length. An open length stays as it is given, where a stop would be clamped."""
+    attrs, (count,) = _span_attrs(axis, start, step), checks.extents(extents, 1)
+
+    def define(x: Buffer) -> Compute:
+        place, first = _span(x, **attrs, count=size_of(count))
+        axes = axes_over([*x.shape[:place], size_of(count), *x.shape[place + 1 :]])
+        return Compute.of(axes, x[*axes[:place], axes[place] * step + first, *axes[place + 1 :]])
+
+    return Operator("narrow", attrs | {"extents": (count,)}, define)
+
+
+def narrow(x: Value, axis: int, start: Dimension, count: Dimension, step: int = 1) -> Value:
+    return apply("narrow", [x], {"axis": axis, "start": start, "step": step, "extents": [count]}, None)
+
+
+@register("with_slice")
+def _with_slice(axis: Any, start: Any, step: Any) -> Operator:
+    """The first operand, with the second in the place of what `narrow` would take."""
+    attrs = _span_attrs(axis, start, step)
+
+    def define(x: Buffer, part: Buffer) -> Compute:
+        (place,), axes = checks.positions([axis], x), axes_over(x.shape)
+        others = [(*each.shape[:place], *each.shape[place + 1 :]) for each in (x, part)]
+        if part.dtype is not x.dtype or len(part.shape) != len(x.shape) or any(map(checks.differ, *others)):
+            raise GraphError(f"{part.dtype}{shape_text(part)} is no slice of {x.dtype}{shape_text(x)}")
+        distance = axes[place] - _span(x, **attrs, count=part.shape[place])[1]
+        is_inside = build.within([distance // step], [part.shape[place]]) & build.op("eq", distance % step, 0)
+        given = build.load(part, [*axes[:place], distance // step, *axes[place + 1 :]], is_inside)
+        return Compute.of(axes, build.select(is_inside, given, x[axes]))
+
+    return Operator("with_slice", attrs, define)
+
+
+def with_slice(x: Value, part: Value, axis: int, start: Dimension, step: int = 1) -> Value:
+    return apply("with_slice", [x, part], {"axis": axis, "start": start, "step": step}, None)
+
+
 @register("flip")
 def _flip(axis: Any = None) -> Operator:
     given = None if axis is None else checks.integers(axis, "axis")

@@ -112,11 +112,13 @@ class _WindowOptions:
         return build.larger(rounded_up, slack // stride + 1)
 
 
-def _loops(x: Buffer, sweeps: Sequence[_Sweep]) -> tuple[tuple[Axis, ...], list[Axis], list[Expr]]:
+def _loops(
+    x: Buffer, sweeps: Sequence[_Sweep], reduces: bool = True
+) -> tuple[tuple[Axis, ...], list[Axis], list[Expr]]:
     """The axes over the batch and the results, those over the taps, and the pixel of `x` that they name."""
     places = axes_over([x.shape[0], *(each.results for each in sweeps)], ["b", *spatial_names("dhw", len(sweeps))])
     names = spatial_names("qrs", len(sweeps))
-    taps = [Axis(name, each.taps, reduces=True) for name, each in zip(names, sweeps, strict=True)]
+    taps = [Axis(name, each.taps, reduces=reduces) for name, each in zip(names, sweeps, strict=True)]
     triples = zip(places[1:], taps, sweeps, strict=True)
     return places, taps, [places[0], *(i * each.stride + tap * each.dilation - each.low for i, tap, each in triples)]
 
@@ -169,6 +171,27 @@ def _conv2d(stride: Any = (1, 1), padding: Any = 0, dilation: Any = 1, groups: A
         return _convolution(x, w, options, count, words)
 
     return Product("conv2d", options.attrs | {"groups": count} | ({"words": True} if words else {}), define)
+
+
+@register("patches")
+def _patches(extents: Any, stride: Any, padding: Any, dilation: Any) -> Operator:
+    """im2col: each window of these `extents`, as [batch, results..., taps..., channels]."""
+    window, options = as_shape(extents), _WindowOptions(stride, padding, dilation)
+
+    def define(x: Buffer) -> Compute:
+        if len(x.shape) != len(window) + 2:
+            raise GraphError(f"a window of {window} needs [batch, as many axes, channels], got {shape_text(x)}")
+        places, taps, pixel = _loops(x, options.sweeps(x, list(map(size_of, window))), reduces=False)
+        c = Axis("c", x.shape[-1])
+        return Compute.of([*places, *taps, c], padded_read(x, [*pixel, c], build.const(0, x.dtype)))
+
+    return Operator("patches", {"extents": window, **options.attrs}, define)
+
+
+def window_margins(x: Value, window: Sequence[Any], *options: Any) -> list[tuple[Any, Any]]:
+    """The padding of each spatial axis, with what `ceil_mode` adds. `options` are those of `max_pool`."""
+    sweeps = _WindowOptions(*options).sweeps(buffer_for("x", x.type), list(map(size_of, window)))
+    return [(dimension_of(each.low), dimension_of(each.high + each.overhang)) for each in sweeps]
 
 
 def _pool_sweeps(x: Buffer, window: Sequence[int], options: _WindowOptions) -> list[_Sweep]:

@@ -17,7 +17,7 @@ _BLOCK_ELEMENTS = 1 << 16
 
 
 @tile.jit
-def _dots(
+def dots_kernel(
     x: Any,
     sources: Any,
     y: Any,
@@ -44,9 +44,13 @@ def _dots(
             store_row((left * right).sum(1), out, row_at(edge_ids, edge), 0)
 
 
+def edges_per_block(width: int) -> int:
+    return max(1, _BLOCK_ELEMENTS // (width + 8))
+
+
 @lru_cache(1024)
 def _launch_for(dtypes: tuple[Any, ...], heads: int, channels: int) -> WarmLaunch:
-    return WarmLaunch(_dots, heads, channels)
+    return WarmLaunch(dots_kernel, heads, channels)
 
 
 def edge_dots(
@@ -60,7 +64,7 @@ def edge_dots(
     out = new_result((edges if edge_ids is None else count, heads), element_type(x.dtype), zeroed=True)
     if edges and width:
         launch = _launch_for((x.dtype, sources.dtype, targets.dtype, edge_ids is None), heads, width // heads)
-        per_block = max(1, _BLOCK_ELEMENTS // (width + 8))
+        per_block = edges_per_block(width)
         sizes = source_count, y.shape[0], edges, len(out), per_block
         try:
             launch(x, sources, y, targets, edge_ids, out, *sizes, ceil_div(edges, per_block))

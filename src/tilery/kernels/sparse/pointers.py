@@ -10,7 +10,7 @@ from tilery.support.dtypes import INT64, Array
 from tilery.support.errors import KernelError
 
 _RUN = 8
-"""The indices that `_expand` writes with one vector store."""
+"""The indices that `expand_kernel` writes with one vector store."""
 
 
 @tile.jit
@@ -19,7 +19,7 @@ def _batch_of(ptr: Any, size: Any) -> Any:
 
 
 @tile.jit
-def _expand(ptrs: Any, indices: Any, rows: int, edges: int) -> None:
+def expand_kernel(ptrs: Any, indices: Any, rows: int, edges: int) -> None:
     """CSR to COO. It stores whole vectors, and the next row overwrites the excess: that costs less than a branch."""
     ptr, index = _batch_of(ptrs, rows + 1), _batch_of(indices, edges)
     low = 0
@@ -32,7 +32,7 @@ def _expand(ptrs: Any, indices: Any, rows: int, edges: int) -> None:
 
 
 @tile.jit
-def _compress(indices: Any, ptrs: Any, rows: int, edges: int) -> None:
+def compress_kernel(indices: Any, ptrs: Any, rows: int, edges: int) -> None:
     """Sorted COO to CSR. The pointers start as zeros: it writes each row's end, and then fills in the empty rows."""
     ptr, index = _batch_of(ptrs, rows + 1), _batch_of(indices, edges)
     previous = 0
@@ -48,7 +48,7 @@ def _compress(indices: Any, ptrs: Any, rows: int, edges: int) -> None:
 
 
 @tile.jit
-def _counting_sort(indices: Any, ptrs: Any, orders: Any, rows: int, edges: int) -> None:
+def sort_kernel(indices: Any, ptrs: Any, orders: Any, rows: int, edges: int) -> None:
     """A stable counting sort: a histogram into pointers that start as zeros, a prefix sum, and a backward placement."""
     ptr, index, order = _batch_of(ptrs, rows + 1), _batch_of(indices, edges), _batch_of(orders, edges)
     for edge in range(edges):
@@ -71,7 +71,7 @@ def expand_pointers(ptr: Array, edges: int) -> Array:
     index = new_result((len(ptr), edges), INT64)
     try:
         if len(ptr):
-            _expand[len(ptr)](dense(ptr), index, ptr.shape[1] - 1, edges)
+            expand_kernel[len(ptr)](dense(ptr), index, ptr.shape[1] - 1, edges)
     except KernelError:
         check_range("indptr", ptr, edges + 1, must_ascend=True)
         raise
@@ -83,7 +83,7 @@ def compress_indices(index: Array, rows: int) -> Array:
     ptr = new_result((len(index), rows + 1), INT64, zeroed=True)
     try:
         if len(index):
-            _compress[len(index)](dense(index), ptr, rows, index.shape[1])
+            compress_kernel[len(index)](dense(index), ptr, rows, index.shape[1])
     except KernelError:
         check_range("index", index, rows, must_ascend=True)
         raise
@@ -94,7 +94,7 @@ def sort_edges(index: Array, rows: int) -> tuple[Array, Array]:
     """For one batch: the pointers of the index once it is sorted, and the stable order that sorts it."""
     ptr, order = new_result((rows + 1,), INT64, zeroed=True), new_result(index.shape, INT64)
     try:
-        _counting_sort[1](dense(index), ptr, order, rows, len(index))
+        sort_kernel[1](dense(index), ptr, order, rows, len(index))
     except KernelError:
         check_range("edge_index", index[None], rows)
         raise

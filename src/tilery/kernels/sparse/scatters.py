@@ -38,7 +38,7 @@ from tilery.support.target import CACHE_LINE, host
 from tilery.tile import ConstExpr
 from tilery.tile.launching.warm import WarmLaunch
 
-_QUEUE = 2048
+QUEUE = 2048
 """How many edges a block scans for its own at a time."""
 _ELEMENTWISE_TILE = 4096
 _BLOCK_ELEMENTS = 1 << 15
@@ -73,9 +73,9 @@ def _accumulate(edge: Any, row: Any, tables: Any, chunk: Any, reduce: Any) -> No
 @tile.jit
 def _accumulate_own(index: Any, tables: Any, queue: Any, owner: Any, owners: Any, chunk: Any, reduce: Any) -> None:
     """Compacts the block's own edges into a queue first, since a branch on each would be mispredicted half the time."""
-    for first in range(0, index.shape[0], _QUEUE):
+    for first in range(0, index.shape[0], QUEUE):
         count = 0
-        for place in range(min(_QUEUE, index.shape[0] - first)):
+        for place in range(min(QUEUE, index.shape[0] - first)):
             tile.copy_out(place, queue, [count])
             count += (entry(index, first + place) >> 3) & (owners - 1) == owner
         for place in range(count):
@@ -86,7 +86,7 @@ def _accumulate_own(index: Any, tables: Any, queue: Any, owner: Any, owners: Any
 
 
 @tile.jit
-def _scatter(
+def scatter_kernel(
     src: Any,
     indices: Any,
     totals: Any,
@@ -119,7 +119,7 @@ def _scatter(
     if not is_filled:
         fill(totals + batch * rows * width, rows * width, start)
     if queues is not None and owners > 1:
-        queue = tile.global_tensor(queues + tile.block_idx() * _QUEUE, [_QUEUE])
+        queue = tile.global_tensor(queues + tile.block_idx() * QUEUE, [QUEUE])
         _accumulate_own(index, tables, queue, owner, owners, chunk, reduce)
     elif exceeds_cache:
         for edge in range(edges):
@@ -134,7 +134,7 @@ def _scatter(
 
 
 @tile.jit
-def _finish(
+def finish_kernel(
     totals: Any,
     counts: Any,
     arg: Any,
@@ -160,7 +160,7 @@ def _finish(
 
 
 @tile.jit
-def _gather(
+def gather_kernel(
     src: Any,
     indices: Any,
     out: Any,
@@ -193,6 +193,14 @@ def _elementwise(first: Any, second: Any, out: Any, size: int) -> None:
     tile.copy_out(values, tile.global_tensor(out, [size]), at)
 
 
+def owner_count(threads: int, batches: int) -> int:
+    return 1 << max(1, threads // batches).bit_length() - 1
+
+
+def rows_per_block(width: int) -> int:
+    return max(1, _BLOCK_ELEMENTS // (width + 8))
+
+
 def _sum_as(dtype: DType, first: Array, second: Array | None) -> Array:
     out = new_result(first.shape, dtype)
     if out.size:
@@ -212,7 +220,10 @@ def _scatter_plan(dtypes: tuple[Any, Any], width: int, reduce: str, empty: str, 
     # With narrower rows, scanning for its own edges would cost a thread more than reducing all of them.
     no_queues = np.empty(0, INT32.numpy) if width * wide.size >= CACHE_LINE else None
     start = identity(wide, reduce)
-    launches = WarmLaunch(_scatter, width, chunk, reduce, start), WarmLaunch(_finish, width, chunk, reduce, empty)
+    launches = (
+        WarmLaunch(scatter_kernel, width, chunk, reduce, start),
+        WarmLaunch(finish_kernel, width, chunk, reduce, empty),
+    )
     return dtype, wide, start, no_queues, host().l2_bytes, *launches
 
 
@@ -241,8 +252,8 @@ def scatter_sized(
         totals.fill(start)
     counts = new_result((batches, rows), INT64, zeroed=True) if reduce not in ("sum", "mul") else None
     if queues is not None and batches * edges * width >= MIN_PARALLEL_ELEMENTS:
-        owners = 1 << max(1, config.thread_count() // batches).bit_length() - 1
-        queues = np.empty(batches * owners * _QUEUE * (owners > 1), queues.dtype)
+        owners = owner_count(config.thread_count(), batches)
+        queues = np.empty(batches * owners * QUEUE * (owners > 1), queues.dtype)
     try:
         scatter(
             src, index, totals, arg, counts, queues,
@@ -253,7 +264,7 @@ def scatter_sized(
         check_range("index", as_batches(index), rows)
         raise
     if counts is not None:
-        per_block = max(1, _BLOCK_ELEMENTS // width)
+        per_block = rows_per_block(width)
         finish_rows(totals, counts, arg, counts.size, edges, per_block, ceil_div(counts.size, per_block))
     return totals if wide is dtype else _sum_as(dtype, totals, None), arg
 
@@ -275,7 +286,7 @@ def scatter_rows(
 
 @lru_cache(1024)
 def _gather_plan(dtypes: tuple[Any, Any], width: int) -> tuple[DType, int, WarmLaunch]:
-    return element_type(dtypes[0]), max(1, _BLOCK_ELEMENTS // (width + 8)), WarmLaunch(_gather, width, chunk_of(width))
+    return element_type(dtypes[0]), rows_per_block(width), WarmLaunch(gather_kernel, width, chunk_of(width))
 
 
 def gather_sized(src: Any, index: Any, sizes: tuple[int, ...], shape: tuple[int, ...], pads: bool = False) -> Array:

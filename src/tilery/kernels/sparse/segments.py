@@ -13,7 +13,8 @@ import numpy as np
 
 from tilery import tile
 from tilery.arrays.memory import new_result
-from tilery.ir.expressions import ceil_div
+from tilery.ir import build
+from tilery.ir.expressions import Size, ceil_div, plain
 from tilery.kernels.sparse.arrays import as_batches, check_range, element_type
 from tilery.kernels.sparse.reducers import (
     AHEAD,
@@ -187,7 +188,7 @@ def _check_uncovered(ptr: Any, indices: Any, sources: Any) -> None:
 
 
 @tile.jit
-def _reduce(
+def reduce_kernel(
     ptrs: Any,
     row_ids: Any,
     indices: Any,
@@ -266,7 +267,7 @@ def _load_piece(tables: Any, slot: Any, column: Any, chunk: Any) -> Any:
 
 
 @tile.jit
-def _join_pieces(
+def join_kernel(
     ptrs: Any,
     row_ids: Any,
     out: Any,
@@ -298,10 +299,34 @@ def _join_pieces(
             _store(state, count, results, row_at(vector_of(row_ids, rows), row), column, 0, reduce, "identity")
 
 
-_reduce_given = unchecked(_reduce, keeps_assertions=True)
+_reduce_given = unchecked(reduce_kernel, keeps_assertions=True)
 """Its assertions on pointers and sources imply the bounds checks, whose operands would be spilled in the edge loop."""
-_reduce_sorted = unchecked(_reduce)
+_reduce_sorted = unchecked(reduce_kernel)
 """For a graph with `row_ids`, which was checked when it was sorted, and whose arrays no user holds."""
+
+
+def accumulator_chunk(width: int, heads: int) -> int:
+    """Accumulators of whole vectors need no blending."""
+    chunk = chunk_of(width, heads)
+    return chunk if 1 < heads < width else min(1 << (chunk - 1).bit_length(), ceil_div(chunk, 16) * 16)
+
+
+def cached_sources(width: int, dtype: DType) -> int:
+    """The most rows of `x` that need no prefetching."""
+    return 4 * host().l2_bytes // (width * dtype.size) if width > 1 else MAX_ELEMENTS
+
+
+def _least_share(width: int) -> int:
+    return max(_MIN_WORK // (width + 8), 16)
+
+
+def open_partition(work: Size, width: int) -> tuple[Size, Size]:
+    """The parts and their share of the rows plus edges, as `reduce_rows` has them, for a count that may be open."""
+    least, total = _least_share(width), build.index(work)
+    share = build.select(
+        total <= _MIN_PARTS * least, _MIN_PARTS * least, build.op("max", build.ceildiv(total, _MAX_PARTS), least)
+    )
+    return build.larger(build.ceildiv(total, share), 1), plain(share)
 
 
 class _Plan(NamedTuple):
@@ -312,7 +337,6 @@ class _Plan(NamedTuple):
     """Empty arrays for the pieces' rows, values and args, which also give their dtypes."""
     least_share: int
     cached_sources: int
-    """The most rows of `x` that need no prefetching."""
     reduce: WarmLaunch
     join: WarmLaunch
 
@@ -328,15 +352,13 @@ def _plan(
     skips_empty: bool,
 ) -> _Plan:
     """`dtypes` starts with the values', and ends with whether `row_ids` is None. The others tell launches apart."""
-    dtype, (_, reduce, _), chunk = element_type(dtypes[0]), how, chunk_of(width, heads)
-    if not 1 < heads < width:  # accumulators of whole vectors need no blending
-        chunk = min(1 << (chunk - 1).bit_length(), ceil_div(chunk, 16) * 16)
+    dtype, (_, reduce, _), chunk = element_type(dtypes[0]), how, accumulator_chunk(width, heads)
     wide = accumulator_dtype(dtype, reduce, is_long)
     return _Plan(
         dtype,
         (np.empty(0, np.int64), np.empty(0, wide.numpy), None if position is None else np.empty(0, position.numpy)),
-        max(_MIN_WORK // (width + 8), 16),
-        4 * host().l2_bytes // (width * dtype.size) if width > 1 else MAX_ELEMENTS,
+        _least_share(width),
+        cached_sources(width, dtype),
         WarmLaunch(
             _reduce_given if dtypes[-1] else _reduce_sorted,
             width,
@@ -346,7 +368,7 @@ def _plan(
             identity(wide, reduce),
             skips_empty,
         ),
-        WarmLaunch(_join_pieces, width, chunk, reduce),
+        WarmLaunch(join_kernel, width, chunk, reduce),
     )
 
 
@@ -372,7 +394,7 @@ def reduce_rows(
     position = (INT32 if edges < INT32.highest else INT64) if with_arg else None
     # The system gives a large result as zeros, and pages that are never written cost nothing.
     is_zeroed = (is_mostly_empty or rows * width >= _FRESH_ELEMENTS) and how[2] == "zero" and not with_arg
-    dtype, pieces, share, cached_sources, reduce, join = _plan(
+    dtype, pieces, share, most_cached, reduce, join = _plan(
         dtypes, width, heads, how, position, edges > LONG_SUM * rows, is_zeroed
     )
     out, arg, parts = new_result(shape, dtype, zeroed=is_zeroed), new_result(shape, INT64) if with_arg else None, 1
@@ -388,8 +410,8 @@ def reduce_rows(
     try:
         reduce(
             ptr, row_ids, indices, x, rhs, out, arg, owners, values, args,
-            rows, edges, sources, stride, parts, share, sources > cached_sources, batches * parts,
-            result=out if parts == 1 and not (is_zeroed or with_arg) else None,
+            rows, edges, sources, stride, parts, share, sources > most_cached, batches * parts,
+            result=None if is_zeroed or with_arg else out, flags=owners if parts > 1 else None,
         )  # fmt: skip
     except KernelError:
         _check(ptr, indices, edges, sources)

@@ -8,13 +8,15 @@ from typing import Any, NoReturn
 
 import numpy as np
 
+from tilery.arrays.interchange import is_torch_compiling
 from tilery.codegen.loader.shared_runtime import get_num_threads
 from tilery.support import forks
 from tilery.support.errors import ArgumentError, KernelError, brief, choices
 from tilery.tile.frontend.captures import frozen
 from tilery.tile.launching.grids import flattened
 from tilery.tile.launching.jit import jit
-from tilery.tile.launching.kernel import Kernel, resolved
+from tilery.tile.launching.kernel import Kernel, resolved, traced_launcher
+from tilery.tile.launching.tokens import token_for
 from tilery.trials.records import Trial
 
 MAX_CONFIGS = 1024
@@ -45,12 +47,16 @@ class TunedKernel:
         ]
         self._chosen: dict[Hashable, Config] = {}
         self._lock = forks.Lock()
+        self.token = token_for(self)
 
     def __call__(self, *given: Any, **keywords: Any) -> NoReturn:
         name = self.kernel.python.__name__
         raise KernelError(f"a kernel is launched on a number of blocks: {name}[grid](arguments)")
 
     def __getitem__(self, grid: Grid) -> Callable[..., None]:
+        return traced_launcher(self, grid) if is_torch_compiling() else self.launcher(grid)  # type: ignore[no-any-return]
+
+    def launcher(self, grid: Grid) -> Callable[..., None]:
         return partial(self._launch, grid)
 
     def _launch(self, grid: Grid, /, *given: Any, **keywords: Any) -> None:
@@ -62,9 +68,9 @@ class TunedKernel:
         if len(self.configs) > 1 and self.kernel.runs_natively:
             config = self._config_for(grid, given, keywords)
         self.best_config = config
-        self.kernel[self._blocks(grid, given, keywords, config)](*given, **keywords, **config)
+        self.kernel[self.grid_for(grid, given, keywords, config)](*given, **keywords, **config)
 
-    def _blocks(self, grid: Grid, given: Sequence[Any], keywords: dict[str, Any], config: Config) -> Any:
+    def grid_for(self, grid: Grid, given: Sequence[Any], keywords: dict[str, Any], config: Config) -> Any:
         if not callable(grid):
             return grid
         return grid(dict(zip(self.kernel.parameters, self.kernel.bind(given, {**keywords, **config}), strict=True)))
@@ -81,7 +87,7 @@ class TunedKernel:
 
             with self._lock:
                 if key not in self._chosen:
-                    grids = [self.kernel[self._blocks(grid, given, keywords, each)].args[0] for each in self.configs]
+                    grids = [self.kernel[self.grid_for(grid, given, keywords, each)].args[0] for each in self.configs]
                     with_grids = [(each, resolved(own, bound)) for each, own in zip(self.configs, grids, strict=True)]
                     for config in (each for each, own in with_grids if not flattened(own)[0]):
                         return config  # There is no work to time, so nothing is learnt.

@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 
 from tilery.arrays import Ndarray
-from tilery.arrays.interchange import is_torch_tensor, torch_support
+from tilery.arrays.interchange import is_torch_compiling, is_torch_tensor, torch_support
 from tilery.codegen.device import CPU, Device
 from tilery.codegen.generator import Generator
 from tilery.runtime import kernels
@@ -32,6 +32,7 @@ from tilery.tile.launching.export import export_launch
 from tilery.tile.launching.grids import MAX_BLOCKS, LaunchGrid, as_grid, flattened
 from tilery.tile.launching.interpreter import interpret_blocks
 from tilery.tile.launching.specialisation import Specialisation
+from tilery.tile.launching.tokens import token_for
 
 MAX_SPECIALISATIONS = 256
 
@@ -47,6 +48,12 @@ def intercepting_launches(interceptor: LaunchInterceptor) -> Iterator[None]:
         yield
     finally:
         _interceptor.reset(token)
+
+
+def traced_launcher(launchable: Any, grid: Any) -> Any:
+    from tilery.tile.launching.torch_tracing import traced_launch
+
+    return partial(traced_launch, launchable, grid)
 
 
 class Kernel(TileFunction):
@@ -68,10 +75,14 @@ class Kernel(TileFunction):
         self._compilations: dict[Hashable, KernelCompilation] = {}
         self._fast_paths: dict[Hashable, KernelCompilation] = {}
         """A cache by `_fast_key`. The native dispatcher checks what that leaves out, such as strides and overlaps."""
+        self.token = token_for(self)
         self._array_types: set[type] = {np.ndarray}
         """The types whose dtype `_fast_key` reads. torch's join on first use, but not their slow subclasses."""
 
     def __getitem__(self, blocks: Any) -> Launcher:
+        return traced_launcher(self, blocks) if is_torch_compiling() else self.launcher(blocks)
+
+    def launcher(self, blocks: Any) -> Launcher:
         if type(blocks) is not int or not 0 < blocks <= MAX_BLOCKS:
             blocks = as_grid(self.dialect.grid_of(blocks), self.python.__name__)
         return Launcher(self._launch, blocks)
@@ -208,6 +219,15 @@ class Kernel(TileFunction):
         with _resident(arguments, written):
             interpret_blocks(self, blocks, arguments, control_tree)
 
+    def written_by(self, grid: LaunchGrid, keywords: dict[str, Any]) -> list[str]:
+        """The parameters whose arrays such a launch may write."""
+        _, arguments = self._prepared(grid, (), keywords)
+        written = list(arguments.arrays)
+        with suppress(UnsupportedError):
+            found = self._compilation(arguments, only_checks=True).specialisation
+            written = found.written if found.is_complete else written
+        return [self.parameters[place] for place in written]
+
     def _prepared(self, grid: LaunchGrid, given: Sequence[Any], keywords: dict[str, Any]) -> tuple[int, Arguments]:
         """The number of blocks of a launch, and its arguments."""
         blocks, sizes = _blocks_of(grid, bound := self.bind(given, keywords))
@@ -221,7 +241,7 @@ class Kernel(TileFunction):
 
     def explain(self, /, *given: Any, **keywords: Any) -> str:
         """For these arguments: the peak in each memory, what got storage and why, the tile program, and its loops."""
-        return self[1].explain(*given, **keywords)
+        return self.launcher(1).explain(*given, **keywords)
 
     def assembly(self, /, *given: Any, **keywords: Any) -> str:
         """The machine code for these arguments, as text."""

@@ -61,7 +61,7 @@ class WarmLaunch:
                     collected.append(WholeLaunch(self._kernel, attempt, picked, result, flags, executable))
                 return
         *arguments, blocks = map(_dense_view, given)
-        self._kernel[blocks](*arguments, *self._constants)
+        self._kernel.launcher(blocks)(*arguments, *self._constants)
         if compilation := self._kernel.last_compiled_for((*arguments, *self._constants)):
             notice_torch()
             executable, knows_torch = compilation.executable, "torch" in sys.modules

@@ -8,6 +8,7 @@ from functools import partial
 from typing import Any
 
 import tilery.op as O
+from tilery.graph.ops.layouts import channels_first, channels_last, filters_last, transposed_filters
 from tilery.graph.ops.pooling import fold, lp_norm, lp_pool, max_pool_indices, max_unpool
 from tilery.interop.onnx.table import OPERATORS, operator, require, shape, sizes
 from tilery.support.errors import GraphError, brief, choices
@@ -25,22 +26,14 @@ def _padding(auto_pad: str, pads: list[int] | None) -> Any:
     return list(zip(pads[: len(pads) // 2], pads[len(pads) // 2 :], strict=True))
 
 
-def _channels_last(x: Any) -> Any:
-    return O.moveaxis(x, 1, -1)
-
-
-def _channels_first(x: Any, bias: Any = None) -> Any:
-    return O.moveaxis(x if bias is None else x + bias, -1, 1)
-
-
 @operator("Conv")
 def _conv(
     x: Any, w: Any, bias: Any = None, *, auto_pad: str, group: int,
     dilations: Any = None, kernel_shape: Any = None, pads: Any = None, strides: Any = None,
 ) -> Any:  # fmt: skip
     """ONNX's weights are [F, C / groups, window...]."""
-    image, weights = _channels_last(x), O.moveaxis(w, (0, 1), (-1, -2))
-    return _channels_first(O.conv(image, weights, strides or 1, _padding(auto_pad, pads), dilations or 1, group), bias)
+    image, weights = channels_last(x), filters_last(w)
+    return channels_first(O.conv(image, weights, strides or 1, _padding(auto_pad, pads), dilations or 1, group), bias)
 
 
 @operator("ConvTranspose")
@@ -49,15 +42,11 @@ def _conv_transpose(
     output_padding: Any = None, output_shape: Any = None, pads: Any = None, strides: Any = None,
 ) -> Any:  # fmt: skip
     """ONNX's weights are [C, F / groups, window...]."""
-    depth, filters, *window = shape(w)
-    if depth % group:
-        raise GraphError(f"{depth} channels do not make {group} groups")
-    grouped = O.transpose(O.reshape(w, [group, depth // group, filters, -1]), (3, 1, 0, 2))
-    weights = O.reshape(grouped, [*window, depth // group, group * filters])
+    window, weights = shape(w)[2:], transposed_filters(filters_last(w), group)
     steps, extras = strides or [1] * len(window), output_padding or [0] * len(window)
-    convolve = partial(O.conv_transpose, _channels_last(x), weights, steps, dilation=dilations or 1, groups=group)
+    convolve = partial(O.conv_transpose, channels_last(x), weights, steps, dilation=dilations or 1, groups=group)
     if not output_shape and not auto_pad.startswith("SAME"):
-        return _channels_first(convolve(_padding("NOTSET", pads), output_padding=extras), bias)
+        return channels_first(convolve(_padding("NOTSET", pads), output_padding=extras), bias)
     # The result's size is given, and the padding is whatever the unpadded result has in excess of it.
     wanted = output_shape or [size * step for size, step in zip(shape(x)[2:], steps, strict=True)]
     unpadded = shape(convolve(0, output_padding=extras))[1:-1]
@@ -66,7 +55,7 @@ def _conv_transpose(
     halves = [(max(0, excess) // 2, (max(0, excess) + 1) // 2) for excess in excesses]
     padding = [pair if auto_pad == "SAME_UPPER" else pair[::-1] for pair in halves]
     extras = [extra + max(0, -excess) for extra, excess in zip(extras, excesses, strict=True)]
-    return _channels_first(convolve(padding, output_padding=extras), bias)
+    return channels_first(convolve(padding, output_padding=extras), bias)
 
 
 @operator("MaxPool")
@@ -75,10 +64,10 @@ def _max_pool(
     storage_order: int = 0, strides: Any = None, outputs: int,
 ) -> Any:  # fmt: skip
     window = kernel_shape, strides or 1, _padding(auto_pad, pads), dilations or 1
-    pool = partial(O.max_pool, _channels_last(x), *window)
+    pool = partial(O.max_pool, channels_last(x), *window)
     if ceil_mode and auto_pad == "VALID":
         require(not any(_has_partial_window(pool)), _VALID_CEIL_MODE)
-    results = [_channels_first(pool(bool(ceil_mode)))]
+    results = [channels_first(pool(bool(ceil_mode)))]
     if outputs > 1:
         require(x.dtype != "float64", "the output of indices for float64")
         results.append(max_pool_indices(x, *window, bool(ceil_mode), column_major=bool(storage_order)))
@@ -103,10 +92,10 @@ def _lp_pool(
     x: Any, *, auto_pad: str, kernel_shape: Any, p: int, ceil_mode: int = 0, dilations: Any = None, pads: Any = None,
     strides: Any = None,
 ) -> Any:  # fmt: skip
-    pool = partial(lp_pool, _channels_last(x), p, kernel_shape, strides or 1, _padding(auto_pad, pads), dilations or 1)
+    pool = partial(lp_pool, channels_last(x), p, kernel_shape, strides or 1, _padding(auto_pad, pads), dilations or 1)
     if ceil_mode and auto_pad == "VALID":
         require(not any(_has_partial_window(pool)), _VALID_CEIL_MODE)
-    return _channels_first(pool(bool(ceil_mode)))
+    return channels_first(pool(bool(ceil_mode)))
 
 
 @operator("Col2Im")
@@ -123,13 +112,13 @@ def _average_pool(
     x: Any, *, auto_pad: str, kernel_shape: Any, ceil_mode: int = 0, count_include_pad: int = 0, dilations: Any = None,
     pads: Any = None, strides: Any = None,
 ) -> Any:  # fmt: skip
-    pool = partial(O.avg_pool, _channels_last(x), kernel_shape, strides or 1, _padding(auto_pad, pads), dilations or 1)
+    pool = partial(O.avg_pool, channels_last(x), kernel_shape, strides or 1, _padding(auto_pad, pads), dilations or 1)
     if ceil_mode and auto_pad == "VALID":
         require(not any(_has_partial_window(pool)), _VALID_CEIL_MODE)
     if ceil_mode and count_include_pad and max(dilations or [1]) > 1:  # runtimes disagree on this too
         is_disputed = any(gap > 1 and has for gap, has in zip(dilations, _has_partial_window(pool), strict=True))
         require(not is_disputed, "counting pads in a dilated window that reaches past them")
-    return _channels_first(pool(bool(ceil_mode), bool(count_include_pad)))
+    return channels_first(pool(bool(ceil_mode), bool(count_include_pad)))
 
 
 def _has_partial_window(pool: Callable[[bool], Any]) -> list[bool]:

@@ -1,0 +1,82 @@
+"""Runs torch's own samples of its operators (`op_db`) through the back end, against eager mode."""
+
+import random
+import re
+import warnings
+from functools import cache
+from unittest.mock import patch
+
+import torch
+from torch.utils import _pytree as pytree
+
+from tilery.interop.aten import parts
+from tilery.interop.aten.table import OPERATORS
+
+TOLERANCES = {torch.bfloat16: 4e-2, torch.float16: 5e-3, torch.float32: 1e-4, torch.float64: 1e-7}
+UNPREDICTABLE = re.compile(
+    r"empty|rand|dropout|bernoulli|multinomial|normal$|normal\.|uniform|cauchy|exponential|geometric|rrelu|fractional"
+    r"|lowrank|resize_|jiterator"
+)
+"""Their results are random or uninitialised."""
+
+
+@cache
+def operators():
+    from torch.testing._internal.common_methods_invocations import op_db
+
+    return {each.full_name: each for each in op_db if not UNPREDICTABLE.search(each.full_name)}
+
+
+def samples(name, dtype, count):
+    """Some of an operator's samples, the same each time."""
+    info = operators()[name]
+    if dtype not in info.supported_dtypes("cpu"):
+        return []
+    has_gradient = info.supports_autograd and dtype in info.supported_backward_dtypes("cpu") and dtype.is_floating_point
+    every = list(info.sample_inputs("cpu", dtype, requires_grad=has_gradient))
+    return random.Random(name).sample(every, min(count, len(every)))
+
+
+def _results_and_gradients(function, tensors):
+    torch.manual_seed(0)
+    leaves = [each.detach().requires_grad_(each.requires_grad) for each in tensors]
+    results = pytree.tree_leaves(function(*leaves))
+    wanted = [each for each in leaves if each.requires_grad]
+    ends = [each for each in results if isinstance(each, torch.Tensor) and each.requires_grad]
+    if not wanted or not ends:
+        return results, []
+    weights = [torch.randn(each.shape).to(each.dtype) for each in ends]
+    return results, torch.autograd.grad(ends, wanted, weights, allow_unused=True, materialize_grads=True)
+
+
+def check(name, sample, backend="tilery", **options):
+    """Raises unless the compiled sample equals the eager one. Returns the table's entries used, and the warnings."""
+    flat, structure = pytree.tree_flatten((sample.input, sample.args, sample.kwargs))
+    places = [place for place, each in enumerate(flat) if isinstance(each, torch.Tensor)]
+    operator, used, translated = operators()[name].op, set(), parts.translated
+
+    def function(*tensors):
+        given = list(flat)
+        for place, tensor in zip(places, tensors, strict=True):
+            given[place] = tensor
+        first, rest, keywords = pytree.tree_unflatten(given, structure)
+        return operator(first, *rest, **keywords)
+
+    def noting(node, *rest):
+        names = str(node.target), str(getattr(node.target, "overloadpacket", ""))
+        used.update([each for each in names if each in OPERATORS][:1])
+        return translated(node, *rest)
+
+    tensors = [flat[place] for place in places]
+    torch._dynamo.reset()
+    with warnings.catch_warnings(record=True) as caught, patch.object(parts, "translated", noting):
+        warnings.simplefilter("always")
+        expected = _results_and_gradients(function, tensors)
+        actual = _results_and_gradients(torch.compile(function, backend=backend, **options), tensors)
+    for own, wanted in zip(*map(pytree.tree_leaves, (actual, expected)), strict=True):
+        coarsest = max(TOLERANCES.get(getattr(each, "dtype", None), 0) for each in (wanted, *tensors))
+        scale = 1
+        if isinstance(wanted, torch.Tensor) and wanted.is_floating_point() and wanted.layout == torch.strided:
+            scale = float(wanted.detach().double().nan_to_num(0, 0, 0).abs().sum() / max(1, wanted.numel())) + 1
+        torch.testing.assert_close(own, wanted, rtol=coarsest, atol=coarsest * scale, equal_nan=True)
+    return used, [str(each.message) for each in caught if str(each.message).startswith("Tilery leaves")]
