@@ -24,9 +24,11 @@ _first_calls: dict[str, dict[str, float]] = {}
 
 @contextmanager
 def _empty_caches() -> Iterator[None]:
-    with tempfile.TemporaryDirectory() as folder:
-        with patch.dict(os.environ, TILERY_CACHE_DIR=f"{folder}/tilery", TORCHINDUCTOR_CACHE_DIR=f"{folder}/inductor"):
-            yield
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        patch.dict(os.environ, TILERY_CACHE_DIR=f"{folder}/tilery", TORCHINDUCTOR_CACHE_DIR=f"{folder}/inductor"),
+    ):
+        yield
 
 
 def _contestants(name: str, example: Example, call_of: Callable[..., Call], *, freezing: bool) -> dict[str, Call]:

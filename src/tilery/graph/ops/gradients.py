@@ -40,7 +40,8 @@ def conv_input_gradient(
     *, name: str | None = None,
 ) -> Value:  # fmt: skip
     """The gradient of the input of `conv`, which had this shape and these options."""
-    gradient, w, shape = typed(gradient), typed(w), checks.sizes(input_shape)
+    gradient, w = typed(gradient), typed(w)
+    shape: tuple[Any, ...] = checks.sizes(input_shape)
     window, sizes = shape_of(w)[:-2], shape[1:-1]
     if not 0 < len(window) == len(sizes) == len(shape_of(gradient)) - 2:
         raise GraphError(f"needs one rank, of three or more; got {gradient.shape}, {w.shape} and {shape}")

@@ -170,6 +170,24 @@ def with_slice(x: Value, part: Value, axis: int, start: Dimension, step: int = 1
     return apply("with_slice", [x, part], {"axis": axis, "start": start, "step": step}, None)
 
 
+@register("strided_view")
+def _strided_view(shape: Any, strides: Any, offset: Any) -> Operator:
+    """NumPy's `as_strided` of a vector, counted in elements."""
+    sizes, steps = checks.integers(shape, "shape", 0), checks.integers(strides, "strides", 0)
+    first = checks.integer(offset, "offset", 0)
+
+    def define(x: Buffer) -> Compute:
+        last = first + sum((size - 1) * step for size, step in zip(sizes, steps, strict=False))
+        if len(sizes) != len(steps) or len(x.shape) != 1 or not (0 in sizes or holds(x.shape[0] > last)):
+            raise GraphError(f"the shape {sizes} with the strides {steps} does not lie in the vector {shape_text(x)}")
+        axes = axes_over(sizes)
+        return Compute.of(
+            axes, x[sum((axis * step for axis, step in zip(axes, steps, strict=True)), build.index(first))]
+        )
+
+    return Operator("strided_view", {"shape": sizes, "strides": steps, "offset": first}, define)
+
+
 @register("flip")
 def _flip(axis: Any = None) -> Operator:
     given = None if axis is None else checks.integers(axis, "axis")

@@ -49,10 +49,14 @@ def size_formula(size: Any) -> Any:
     """An int or an OpenSize. It raises for a symbolic integer that no formula of sizes gives."""
     if not isinstance(size, torch.SymInt):
         return size
-    ranges = size.node.shape_env.var_to_range
-    if any(symbol not in ranges or not ranges[symbol].lower >= 0 for symbol in size.node.expr.free_symbols):
+    if not _is_of_sizes(size):
         raise UnsupportedModelError(f"the size {size} has a term that may be negative")
     return _formula(size.node.expr)
+
+
+def _is_of_sizes(number: Any) -> bool:
+    ranges = number.node.shape_env.var_to_range
+    return all(symbol in ranges and ranges[symbol].lower >= 0 for symbol in number.node.expr.free_symbols)
 
 
 def _formula(expression: sympy.Expr) -> Any:
@@ -84,8 +88,8 @@ def shape_of_fake(fake: Any) -> tuple[Any, ...]:
 
 
 def sizes_in(fake: Any) -> Iterator[Any]:
-    """The symbolic integers that a value is, or has in its shapes."""
-    if isinstance(fake, torch.SymInt):
+    """The symbolic sizes that a value is, or has in its shapes."""
+    if isinstance(fake, torch.SymInt) and _is_of_sizes(fake):
         yield fake
     elif isinstance(fake, torch.Tensor):
         yield from (size for size in fake.shape if isinstance(size, torch.SymInt))

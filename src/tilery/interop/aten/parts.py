@@ -131,7 +131,9 @@ class _CompiledPart:
         notice_torch()
 
     def _graph(self, inputs: Sequence[Any], constants: Collection[int]) -> Graph:
-        source, values, passed, keys = self._source, {}, [], count()
+        source, keys = self._source, count()
+        values: dict[Node, Any] = {}
+        passed: list[Value] = []
         with O.graph("part") as builder:
             builder.has_exact_sizes = False  # torch compiles again wherever a size becomes 1
             for place, (node, given) in enumerate(zip(source.inputs, inputs, strict=True)):

@@ -136,4 +136,7 @@ def _description(fake: Any) -> Any:
     if fake is None or isinstance(fake, tuple | list):
         return fake and list(map(_description, fake))
     known = known_at_compile_time(fake)
-    return (type(fake).__name__, *type_of_fake(fake)) if known is None else known
+    if known is not None:
+        return known
+    type_ = type_of_fake(fake)
+    return (*type_, fake.stride(), fake.storage_offset()) if isinstance(fake, torch.Tensor) else type_

@@ -49,7 +49,7 @@ def _fill(tensor: Any, value: float = 0) -> None:
 
 
 def _formula(size: Any) -> Size:
-    return size.formula if isinstance(size, RunTimeSize) else size  # type: ignore[no-any-return]
+    return size.formula if isinstance(size, RunTimeSize) else size
 
 
 def _likely(size: Any) -> int:
@@ -150,7 +150,8 @@ def _reduce_segments(op: Any, reduce: Any, empty: Any, with_arg: Any, dtype: Any
         return [Buffer("piece_rows", INT64, (slots,)), *pieces]
 
     def launch(*tensors: Any) -> None:
-        *operands, out, arg, owners, pieces, piece_args = tensors if with_arg else (*tensors, None)
+        tensors = tensors if with_arg else (*tensors, None)
+        *operands, out, arg, owners, pieces, piece_args = tensors
         ptr, indices, x, rhs = given = roles(operands)
         (batches, rows, edges, width), arg, stride = sizes(*given), arg if with_arg else None, _batch_stride(ptr)
         sources, heads = 0 if x is None else x.shape[0], 0 if rhs is None else int(rhs.shape[-1])

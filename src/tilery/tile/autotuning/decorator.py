@@ -54,7 +54,7 @@ class TunedKernel:
         raise KernelError(f"a kernel is launched on a number of blocks: {name}[grid](arguments)")
 
     def __getitem__(self, grid: Grid) -> Callable[..., None]:
-        return traced_launcher(self, grid) if is_torch_compiling() else self.launcher(grid)  # type: ignore[no-any-return]
+        return traced_launcher(self, grid) if is_torch_compiling() else self.launcher(grid)
 
     def launcher(self, grid: Grid) -> Callable[..., None]:
         return partial(self._launch, grid)

@@ -55,7 +55,7 @@ def _predicate(function: Callable[..., Any]) -> Callable[..., Any]:
 
 
 for _entry, _functions in ((_arithmetic, _ARITHMETIC), (_comparison, _COMPARISONS), (_predicate, _PREDICATES)):
-    for _name, _function in _functions.items():  # type: ignore[attr-defined]
+    for _name, _function in _functions.items():
         operator(_name)(_entry(_function))
 
 

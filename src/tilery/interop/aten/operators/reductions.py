@@ -74,7 +74,8 @@ def _vector_norm(call: Call, x: Any, order: float, axes: Any, keepdim: bool) -> 
         return (O.max if order > 0 else O.min)(sizes, axes, True)
     if order in (0, 1):
         return O.sum(sizes if order else sizes != 0, axes, True)
-    return O.sqrt(O.sum(sizes * sizes, axes, True)) if order == 2 else O.sum(sizes**order, axes, True) ** (1 / order)
+    total = O.sum(O.power(sizes, order), axes, True)
+    return O.sqrt(total) if order == 2 else O.power(total, 1 / order)
 
 
 @operator("_softmax")

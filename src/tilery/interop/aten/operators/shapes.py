@@ -1,12 +1,15 @@
 """Views, and other operators that only move elements."""
 
+import math
 from itertools import accumulate
 from typing import Any
 
 import tilery.op as O
+from tilery.graph.builder import apply
 from tilery.graph.ops.composition import shape_of, with_shape
 from tilery.graph.ops.creation import iota
 from tilery.graph.ops.slicing import narrow, with_slice
+from tilery.interop.aten.metadata import inverse, is_dense, memory_order
 from tilery.interop.aten.table import Call, converted, operator, position, require, with_axes
 from tilery.rewrites.layout import transposed
 
@@ -52,6 +55,19 @@ def _slice_scatter(call: Call, x: Any, part: Any, axis: int, start: Any, end: An
 @operator("select_scatter")
 def _select_scatter(call: Call, x: Any, part: Any, axis: int, index: Any) -> Any:
     return _slice_scatter(call, x, O.expand_dims(part, position(axis, x)), axis, index, None, 1)
+
+
+@operator("as_strided")
+def _as_strided(call: Call, x: Any, shape: Any, strides: Any, offset: Any) -> Any:
+    """It reads the memory of x, in the order that torch gives it."""
+    base, order = call.fake_arguments[0], memory_order(call.fake)
+    require(is_dense(base), "a strided view of a tensor with gaps")
+    memory = transposed(x, memory_order(base))
+    if not is_dense(call.fake) or math.prod(shape) != math.prod(shape_of(x)):
+        return apply(
+            "strided_view", [O.reshape(memory, -1)], {"shape": shape, "strides": strides, "offset": offset or 0}
+        )
+    return transposed(with_shape(memory, [shape[axis] for axis in order]), inverse(order))
 
 
 @operator("cat")

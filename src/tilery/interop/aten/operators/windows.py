@@ -49,8 +49,8 @@ def _convolution_gradient(
         )
         for_x = channels_first(for_x)
     if wanted[1]:
-        pair = (x, gradient) if is_transposed else (gradient, x)
-        for_w = O.moveaxis(O.conv_weight_gradient(*pair, window, *options), (-1, -2), (0, 1))
+        results, image = (x, gradient) if is_transposed else (gradient, x)
+        for_w = O.moveaxis(O.conv_weight_gradient(results, image, window, *options), (-1, -2), (0, 1))
     return for_x, for_w, O.sum(gradient, range(len(window) + 1)) if wanted[2] else None
 
 
