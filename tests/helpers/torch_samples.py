@@ -1,17 +1,28 @@
-"""Runs torch's own samples of its operators (`op_db`) through the back end, against eager mode."""
+"""Runs torch's own samples of its operators (`op_db`) through the back end, against eager mode.
 
+Run as a script, it surveys every operator, prints the counts that the manual gives, and writes the list that CI checks.
+"""
+
+import json
 import random
 import re
 import warnings
+from collections import Counter
+from concurrent.futures import ProcessPoolExecutor
 from functools import cache
+from pathlib import Path
 from unittest.mock import patch
 
 import torch
 from torch.utils import _pytree as pytree
 
-from tilery.interop.aten import parts
+from tilery.interop.aten import backend, parts  # noqa: F401 (importing the first fills the table)
 from tilery.interop.aten.table import OPERATORS
 
+PINNED = Path(__file__).parents[1] / "data" / "torch_samples.json"
+"""For each entry of the table: samples that use it, each as an operator of `op_db`, a dtype and a number."""
+SURVEYED = {"float32": 5, "bfloat16": 1, "int64": 1}
+"""How many samples of each operator, by dtype."""
 TOLERANCES = {torch.bfloat16: 4e-2, torch.float16: 5e-3, torch.float32: 1e-4, torch.float64: 1e-7}
 UNPREDICTABLE = re.compile(
     r"empty|rand|dropout|bernoulli|multinomial|normal$|normal\.|uniform|cauchy|exponential|geometric|rrelu|fractional"
@@ -29,12 +40,13 @@ def operators():
 
 def samples(name, dtype, count):
     """Some of an operator's samples, the same each time."""
-    info = operators()[name]
+    info, dtype = operators()[name], getattr(torch, dtype)
     if dtype not in info.supported_dtypes("cpu"):
         return []
     has_gradient = info.supports_autograd and dtype in info.supported_backward_dtypes("cpu") and dtype.is_floating_point
     every = list(info.sample_inputs("cpu", dtype, requires_grad=has_gradient))
-    return random.Random(name).sample(every, min(count, len(every)))
+    random.Random(name).shuffle(every)
+    return every[:count]
 
 
 def _results_and_gradients(function, tensors):
@@ -49,7 +61,7 @@ def _results_and_gradients(function, tensors):
     return results, torch.autograd.grad(ends, wanted, weights, allow_unused=True, materialize_grads=True)
 
 
-def check(name, sample, backend="tilery", **options):
+def check(name, sample, compiler="tilery", **options):
     """Raises unless the compiled sample equals the eager one. Returns the table's entries used, and the warnings."""
     flat, structure = pytree.tree_flatten((sample.input, sample.args, sample.kwargs))
     places = [place for place, each in enumerate(flat) if isinstance(each, torch.Tensor)]
@@ -72,7 +84,7 @@ def check(name, sample, backend="tilery", **options):
     with warnings.catch_warnings(record=True) as caught, patch.object(parts, "translated", noting):
         warnings.simplefilter("always")
         expected = _results_and_gradients(function, tensors)
-        actual = _results_and_gradients(torch.compile(function, backend=backend, **options), tensors)
+        actual = _results_and_gradients(torch.compile(function, backend=compiler, **options), tensors)
     for own, wanted in zip(*map(pytree.tree_leaves, (actual, expected)), strict=True):
         coarsest = max(TOLERANCES.get(getattr(each, "dtype", None), 0) for each in (wanted, *tensors))
         scale = 1
@@ -80,3 +92,37 @@ def check(name, sample, backend="tilery", **options):
             scale = float(wanted.detach().double().nan_to_num(0, 0, 0).abs().sum() / max(1, wanted.numel())) + 1
         torch.testing.assert_close(own, wanted, rtol=coarsest, atol=coarsest * scale, equal_nan=True)
     return used, [str(each.message) for each in caught if str(each.message).startswith("Tilery leaves")]
+
+
+def _survey(name):
+    """For each sample: where it is, how it went, and the entries that it used."""
+    torch.set_num_threads(1)
+    found = []
+    for dtype, count in SURVEYED.items():
+        for number, sample in enumerate(samples(name, dtype, count)):
+            try:
+                used, warned = check(name, sample)
+                outcome = "right, with a fallback" if warned else "right"
+            except Exception:
+                used, outcome = (), "WRONG" if _passes_without_tilery(name, sample) else "torch.compile itself fails"
+            found.append(((name, dtype, number), outcome, used))
+    return found
+
+
+def _passes_without_tilery(name, sample):
+    try:
+        check(name, sample, "aot_eager")
+    except Exception:
+        return False
+    return True
+
+
+if __name__ == "__main__":
+    with ProcessPoolExecutor() as pool:
+        results = [each for found in pool.map(_survey, operators()) for each in found]
+    print(len(operators()), "operators:", dict(Counter(outcome for _, outcome, _ in results)))
+    print("wrong:", [place for place, outcome, _ in results if outcome == "WRONG"])
+    users = {entry: [place for place, _, used in results if entry in used] for entry in sorted(OPERATORS)}
+    chosen = {entry: random.Random(entry).sample(places, min(3, len(places))) for entry, places in users.items()}
+    lines = [f" {json.dumps(entry)}: {json.dumps(places)}" for entry, places in chosen.items() if places]
+    PINNED.write_text("{\n" + ",\n".join(lines) + "\n}\n")

@@ -85,3 +85,13 @@ def test_branches_and_a_users_operator():
 
     with pytest.warns(UserWarning, match=r"(?s)tilery_tests.bump.*cond"):
         assert_as_eager(function, (torch.ones(3),), (-torch.ones(3),))
+
+
+def test_inputs_that_overlap():
+    def function(a, b):
+        a.add_(1)
+        return a * b
+
+    x, y = torch.arange(6.0), torch.arange(6.0)
+    assert compiled(function)(x[:4], x[2:]).tolist() == function(y[:4], y[2:]).tolist()
+    assert x.tolist() == y.tolist()

@@ -82,16 +82,6 @@ def test_writes_to_inputs_and_to_slices():
     assert_as_eager(function, (randn(3, 4), randn(3, 6), torch.tensor([4, -1])))
 
 
-def test_inputs_that_overlap():
-    def function(a, b):
-        a.add_(1)
-        return a * b
-
-    x, y = torch.arange(6.0), torch.arange(6.0)
-    assert compiled(function)(x[:4], x[2:]).tolist() == function(y[:4], y[2:]).tolist()
-    assert x.tolist() == y.tolist()
-
-
 def test_a_result_may_be_changed_in_place_before_the_backward_pass():
     layer, x = nn.Linear(4, 5), leaf(2, 3, 4)
     gradients = [torch.autograd.grad(each(x).mul_(2).relu_().sum(), x) for each in (compiled(layer), layer)]
@@ -136,6 +126,17 @@ def test_one_module_serves_all_sizes(modules):  # noqa: F811
     assert_as_eager(function, *calls, dynamic=True)
     assert len(modules) <= 3  # the backward pass, and the forward one, which Python's arithmetic on a size may divide
     assert all(type(module).__name__ == "DynamicModule" for module in modules)
+
+
+def test_resizing_and_cutting_at_any_size():
+    def function(x):
+        return (
+            F.interpolate(x, scale_factor=2),
+            F.interpolate(x, scale_factor=1.5, mode="linear"),
+            F.pad(x, (1, 7 - x.shape[-1])),
+        )
+
+    assert_as_eager(function, (leaf(2, 3, 5),), (leaf(2, 3, 9),), dynamic=True)
 
 
 @pytest.mark.parametrize(

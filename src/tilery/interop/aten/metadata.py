@@ -21,6 +21,7 @@ from tilery.support.errors import UnsupportedModelError
 
 SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 TILERY_DTYPES = {getattr(torch, name): dtype for name, dtype in DTYPES.items()}
+_EXACT_FACTOR = 1024
 Order = tuple[int, ...]
 """A tensor's axes, from the one with the longest stride to the one with the shortest."""
 
@@ -64,6 +65,11 @@ def _formula(expression: sympy.Expr) -> Any:
         return int(expression)
     if isinstance(expression, sympy.Symbol) and expression.is_integer:
         return OpenSize(expression.name)
+    if isinstance(expression, functions.TruncToInt | functions.FloorToInt):  # as when an image is resized by a factor
+        factor, size = expression.args[0].as_coeff_Mul()
+        numerator, denominator = float(factor).as_integer_ratio()
+        if isinstance(size, functions.ToFloat) and 0 < numerator <= _EXACT_FACTOR and denominator <= _EXACT_FACTOR:
+            return _formula(size.args[0]) * numerator // denominator
     terms = list(map(_formula, expression.args))
     match expression:
         case sympy.Add():

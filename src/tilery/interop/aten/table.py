@@ -6,6 +6,7 @@ value or a sequence of them, which is then rounded to torch's dtype and given to
 leaves the call to torch.
 """
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, TypeVar
@@ -93,7 +94,13 @@ def converted(given: Any, dtype: DType) -> Value:
 
 def _number(given: Any, dtype: DType) -> Any:
     require(not isinstance(given, complex), "a complex number")
-    return float(given) if dtype.is_float else bool(given) if dtype is BOOL else given
+    require(not dtype.is_integer or math.isfinite(given), f"{given} as an integer")
+    return float(given) if dtype.is_float else bool(given) if dtype is BOOL else int(given)
+
+
+def scaled(x: Value, factor: Any, dtype: DType) -> Value:
+    """By an `alpha` or a `beta`, for a result of that dtype."""
+    return x if not isinstance(factor, Value) and factor == 1 else O.mul(x, operands(dtype, x, factor)[1])
 
 
 def operands(dtype: DType, *given: Any) -> list[Any]:

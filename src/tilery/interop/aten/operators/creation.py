@@ -10,9 +10,6 @@ from tilery.support.dtypes import FLOAT64, INT64
 
 
 def _filled(call: Call, value: Any) -> Any:
-    if isinstance(value, float) and call.dtype.is_integer:
-        require(abs(value) < 2**63, f"{value} as an integer")
-        value = int(value)
     element = converted(value, call.dtype)
     return O.broadcast_to(element, call.shape) if call.shape else element
 

@@ -13,7 +13,7 @@ from tilery.support.dtypes import BOOL, INT64
 
 _ARITHMETIC: dict[str, Callable[..., Any]] = {
     "abs": lambda x: x if dtype_of(x) is BOOL else abs(x), "neg": O.negative, "reciprocal": O.reciprocal, "mul": O.mul,
-    "maximum": O.maximum, "minimum": O.minimum, "pow": O.power, "sqrt": O.sqrt, "rsqrt": O.rsqrt,
+    "maximum": O.maximum, "minimum": O.minimum, "sqrt": O.sqrt, "rsqrt": O.rsqrt,
     "floor": O.floor, "ceil": O.ceil, "trunc": O.trunc, "round.default": O.round,
     "exp": O.exp, "exp2": O.exp2, "expm1": O.expm1, "log": O.log, "log2": O.log2, "log1p": O.log1p,
     "log10": lambda x: O.log(x) * (1 / math.log(10)), "logaddexp": O.logaddexp, "erf": O.erf,
@@ -85,7 +85,15 @@ def _division(call: Call, a: Any, b: Any) -> list[Any]:
     return [a, b + converted(checked_indices(converted(b == 0, INT64), 1, "a divisor"), call.dtype)]
 
 
-@operator("div")
+@operator("pow")
+def _power(call: Call, base: Any, exponent: Any) -> Any:
+    """torch takes a root where it can, which differs at -0 and -inf."""
+    base, exponent = operands(call.dtype, base, exponent)
+    root = {0.5: O.sqrt, -0.5: O.rsqrt}.get(exponent) if isinstance(exponent, float) else None
+    return O.power(base, exponent) if root is None else root(base)
+
+
+@operator("div", "true_divide")
 def _div(call: Call, a: Any, b: Any, *, rounding_mode: str | None = None) -> Any:
     a, b = _division(call, a, b)
     if rounding_mode == "trunc" and call.dtype.is_float:

@@ -6,7 +6,7 @@ import tilery.op as O
 from tilery.graph.ops.composition import dtype_of, shape_of, widened, with_shape
 from tilery.graph.ops.slicing import narrow
 from tilery.interop.aten.metadata import inverse
-from tilery.interop.aten.table import Call, converted, operator, position, require, with_axes
+from tilery.interop.aten.table import Call, converted, operator, position, require, scaled, with_axes
 from tilery.rewrites.engine import operands
 from tilery.rewrites.layout import transposed
 from tilery.support.dtypes import BOOL, INT64
@@ -104,9 +104,7 @@ def _scatter_reduce(
 
 @operator("index_add")
 def _index_add(call: Call, x: Any, axis: int, indices: Any, updates: Any, *, alpha: Any) -> Any:
-    updates = (
-        updates if alpha == 1 else converted(widened(updates) * converted(alpha, call.dtype.arithmetic), call.dtype)
-    )
+    updates = converted(scaled(widened(updates), alpha, call.dtype), call.dtype)
     return _scatter_rows(with_axes(x), position(axis, x), _from_start(with_axes(indices)), with_axes(updates), "add")
 
 

@@ -5,7 +5,7 @@ from typing import Any
 import tilery.op as O
 from tilery.graph.builder import Value
 from tilery.graph.ops.composition import shape_of, widened, with_shape
-from tilery.interop.aten.table import Call, operands, operator, require
+from tilery.interop.aten.table import Call, operator, require, scaled
 
 
 @operator("mm.default", "bmm.default")
@@ -15,11 +15,8 @@ def _matmul(call: Call, a: Any, b: Any) -> Any:
 
 @operator("addmm.default", "baddbmm.default")
 def _addmm(call: Call, bias: Any, a: Any, b: Any, *, beta: Any, alpha: Any) -> Any:
-    def scaled(x: Any, factor: Any) -> Any:
-        return x if not isinstance(factor, Value) and factor == 1 else O.mul(x, operands(call.dtype, x, factor)[1])
-
-    result = scaled(_matmul(call, a, b), alpha)
-    return result if not isinstance(beta, Value) and beta == 0 else result + scaled(widened(bias), beta)
+    result = scaled(_matmul(call, a, b), alpha, call.dtype)
+    return result if not isinstance(beta, Value) and beta == 0 else result + scaled(widened(bias), beta, call.dtype)
 
 
 def _check_attention(dropout: float, scale: Any) -> None:

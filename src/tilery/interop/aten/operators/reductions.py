@@ -7,7 +7,7 @@ from typing import Any
 import tilery.op as O
 from tilery.graph.ops.composition import dtype_of, shape_of, widened
 from tilery.graph.ops.gradients import moments
-from tilery.interop.aten.table import Call, converted, operator, position, with_axes
+from tilery.interop.aten.table import Call, converted, operands, operator, position, with_axes
 
 
 def _axes(x: Any, given: Any) -> list[int]:
@@ -56,10 +56,10 @@ operator("min.dim")(_extreme(O.min, O.argmin))
 def _var_mean(call: Call, x: Any, axes: Any, *, correction: Any, keepdim: bool) -> Any:
     x, axes = with_axes(x), _axes(x, axes)
     mean, variance = moments(x, axes)
-    if correction != 0:
-        count = converted(math.prod(shape_of(x)[axis] for axis in axes), dtype_of(variance))
-        variance = variance * (count / O.maximum(count - (1 if correction is None else correction), 0))
-    return variance, mean
+    count, correction = operands(
+        dtype_of(variance), math.prod(shape_of(x)[axis] for axis in axes), 1 if correction is None else correction
+    )
+    return variance * O.div(count, O.maximum(O.sub(count, correction), 0)), mean
 
 
 @operator("var.correction")

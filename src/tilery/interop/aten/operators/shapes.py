@@ -9,8 +9,9 @@ from tilery.graph.builder import apply
 from tilery.graph.ops.composition import shape_of, with_shape
 from tilery.graph.ops.creation import iota
 from tilery.graph.ops.slicing import narrow, with_slice
+from tilery.graph.sizes import larger
 from tilery.interop.aten.metadata import inverse, is_dense, memory_order
-from tilery.interop.aten.table import Call, converted, operator, position, require, with_axes
+from tilery.interop.aten.table import Call, converted, operands, operator, position, require, with_axes
 from tilery.rewrites.layout import transposed
 
 operator("alias", "detach", "clone", "lift_fresh", "lift_fresh_copy")(lambda call, x: x)
@@ -84,12 +85,14 @@ def _pad(call: Call, x: Any, margins: list[Any], value: Any) -> Any:
     """The margins start from the last axis, and a negative one cuts."""
     rank, pairs = len(shape_of(x)), zip(margins[::2], margins[1::2], strict=True)
     by_axis = {rank - 1 - number: pair for number, pair in enumerate(pairs)}
-    cuts = {
-        axis: [-side if isinstance(side, int) and side < 0 else 0 for side in pair] for axis, pair in by_axis.items()
-    }
-    added = {axis: [side + cut for side, cut in zip(pair, cuts[axis], strict=True)] for axis, pair in by_axis.items()}
-    x = O.unpad(x, cuts) if any(map(any, cuts.values())) else x
-    return O.pad(x, added, value if call.dtype.is_float else call.dtype.numpy.type(value).item())
+    x = O.pad(
+        x,
+        {axis: [larger(side, 0) for side in pair] for axis, pair in by_axis.items()},
+        operands(call.dtype, x, value)[1],
+    )
+    for axis, (low, _) in by_axis.items():
+        x = _narrowed(x, axis, larger(-low, 0), call.shape[axis])
+    return x
 
 
 @operator("unfold")
