@@ -41,6 +41,7 @@ nav:
   - Guides:
       - open-sizes.md
       - loops.md
+      - torch.md
       - onnx.md
       - quantisation.md
       - generation.md

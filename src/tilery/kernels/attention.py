@@ -26,7 +26,7 @@ from tilery.kernels.attention_tiles import Operands
 from tilery.support.dtypes import BOOL, FLOAT32, INT64
 from tilery.support.errors import GraphError
 from tilery.tile.launching.operators import TileOperator
-from tilery.tile.launching.placeholders import RunTimeSize
+from tilery.tile.launching.placeholders import RunTimeSize, formula_of
 
 _TILE_LIMITS = ((64, 192), (64, 64), (32, 32), (16, 16), (8, 8))
 """The most queries and keys in a tile. The first suits a CPU; the others are for chips with less room."""
@@ -34,10 +34,6 @@ _FEW_QUERIES = 2
 """Up to this many go to flash-decoding, which reads the keys for each. Twice as many do if heads share that work."""
 _FEW_KEYS = 16
 """No more than this are not worth dividing."""
-
-
-def _size(size: RunTimeSize | int) -> Size:
-    return size.formula if isinstance(size, RunTimeSize) else size
 
 
 @register("attention")
@@ -121,7 +117,7 @@ class _Attention(TileOperator, ExpandingOperator):
 
     def _launch(self, most: tuple[int, int], *tensors: Any) -> None:
         q, k = tensors[:2]
-        few = RunTimeSize.of(self._decoded_queries(_size(q.shape[-2]), _size(k.shape[-2])))
+        few = RunTimeSize.of(self._decoded_queries(formula_of(q.shape[-2]), formula_of(k.shape[-2])))
         decodes = not isinstance(few, int) or few > 0
         *inputs, out = tensors[:-1] if decodes or self._gives_logsumexp else tensors
         operands, many = Operands(*self._split(inputs), out), q.shape[-2] - few

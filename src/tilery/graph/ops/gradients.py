@@ -1,6 +1,7 @@
 """The gradients of convolution, pooling, lookups and norms. Each takes the gradient of the operator's result first."""
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 from tilery.graph.builder import Value, apply, isolated, tensor
@@ -26,12 +27,20 @@ from tilery.graph.ops.scatter import scatter_elements, scatter_nd
 from tilery.graph.ops.slicing import flip, narrow
 from tilery.graph.ops.transposed import conv_transpose
 from tilery.graph.ops.windows import conv, window_margins
+from tilery.graph.sizes import size_of
 from tilery.support.errors import GraphError
 
 
 def _margins(input_shape: Any, window: Any, *options: Any) -> list[tuple[Any, Any]]:
     with isolated():
         return window_margins(tensor(checks.sizes(input_shape), "float32"), window, *options)
+
+
+def _check_result(gradient: Value, places: Sequence[Any]) -> None:
+    """`places` is the convolution's batch and spatial sizes."""
+    sizes = shape_of(gradient)[:-1]
+    if len(sizes) != len(places) or any(map(checks.differ, map(size_of, sizes), map(size_of, places))):
+        raise GraphError(f"the convolution gives the shape {[*places, 'F']}, but the gradient has {gradient.shape}")
 
 
 @composite
@@ -49,13 +58,14 @@ def conv_input_gradient(
     gaps = checks.per_axis(checks.integers(dilation, "dilation", 1), len(window), "dilation")
     margins, weights = _margins(shape, window, stride, padding, dilation), transposed_filters(w, groups)
     reaches = [(taps - 1) * gap for taps, gap in zip(window, gaps, strict=True)]
+    spans = zip(sizes, margins, reaches, steps, strict=True)
+    slacks = [(size + sum(sides) - reach - 1, step) for size, sides, reach, step in spans]
+    _check_result(gradient, [shape[0], *(slack // step + 1 for slack, step in slacks)])
     inverse = [(reach - low, reach - high) for reach, (low, high) in zip(reaches, margins, strict=True)]
     if set(steps) == {1} and all(isinstance(side, int) and side >= 0 for sides in inverse for side in sides):
         return conv(gradient, flip(weights, range(len(window))), 1, inverse, gaps, groups, name=name)
     # The pixels after the last window get zeros. Along an open axis there are at most a stride of them.
-    axes = zip(sizes, shape_of(gradient)[1:-1], steps, reaches, margins, strict=True)
-    missing = [size + sum(sides) - (count - 1) * step - reach - 1 for size, count, step, reach, sides in axes]
-    extras = [each if isinstance(each, int) else step - 1 for each, step in zip(missing, steps, strict=True)]
+    extras = [slack % step if isinstance(slack, int) else step - 1 for slack, step in slacks]
     result = conv_transpose(gradient, weights, steps, margins, gaps, groups, extras)
     for axis, size in enumerate(sizes, 1):
         result = result if shape_of(result)[axis] == size else narrow(result, axis, 0, size)
@@ -71,8 +81,7 @@ def conv_weight_gradient(
     gradient, x, window, groups = typed(gradient), typed(x), checks.sizes(window), checks.integer(groups, "groups", 1)
     patches = apply("patches", [x], {"extents": window, "stride": stride, "padding": padding, "dilation": dilation})
     (*places, filters), channels = shape_of(gradient), shape_of(x)[-1]
-    if len(places) != len(window) + 1:
-        raise GraphError(f"the gradient needs the rank of x, got {gradient.shape} and {x.shape}")
+    _check_result(gradient, shape_of(patches)[: len(window) + 1])
     if channels == filters == groups:  # depthwise: the vectors run along the channels, and no patch is stored
         pixels, taps = "bhijklm"[: len(places)], "pqrstu"[: len(window)]
         products = einsum(f"{pixels}{taps}c,{pixels}c->{taps}c", patches, gradient)

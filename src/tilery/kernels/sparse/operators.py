@@ -13,7 +13,7 @@ from tilery.graph.ops import checks
 from tilery.graph.ops.composition import dtype_of, shape_of, with_dtype
 from tilery.graph.sizes import size_of
 from tilery.graph.types import TensorType
-from tilery.ir.expressions import Buffer, Size
+from tilery.ir.expressions import Buffer
 from tilery.ir.hints import estimate
 from tilery.kernels.sparse import edge_dots, pointers, scatters, segments
 from tilery.kernels.sparse.reducers import accumulator_dtype, chunk_of, fill, identity
@@ -21,7 +21,7 @@ from tilery.support.dtypes import INT32, INT64, LONG_SUM, DType, as_dtype
 from tilery.support.target import CACHE_LINE, host
 from tilery.tile import ConstExpr
 from tilery.tile.launching.operators import TileOperator
-from tilery.tile.launching.placeholders import RunTimeSize
+from tilery.tile.launching.placeholders import RunTimeSize, formula_of
 
 _FILLED_BLOCK = 1 << 15
 
@@ -48,12 +48,8 @@ def _fill(tensor: Any, value: float = 0) -> None:
     _fill_in_blocks[tile.ceildiv(tensor.size, _FILLED_BLOCK)](tensor, tensor.size, value)
 
 
-def _formula(size: Any) -> Size:
-    return size.formula if isinstance(size, RunTimeSize) else size
-
-
 def _likely(size: Any) -> int:
-    return estimate(_formula(size))
+    return estimate(formula_of(size))
 
 
 def _batch_stride(index: Any) -> Any:
@@ -155,7 +151,7 @@ def _reduce_segments(op: Any, reduce: Any, empty: Any, with_arg: Any, dtype: Any
         ptr, indices, x, rhs = given = roles(operands)
         (batches, rows, edges, width), arg, stride = sizes(*given), arg if with_arg else None, _batch_stride(ptr)
         sources, heads = 0 if x is None else x.shape[0], 0 if rhs is None else int(rhs.shape[-1])
-        parts, share = map(RunTimeSize.of, segments.open_partition(_formula(edges + rows), int(width)))
+        parts, share = map(RunTimeSize.of, segments.open_partition(formula_of(edges + rows), int(width)))
         chunk = segments.accumulator_chunk(width, heads)
         exceeds_cache = _likely(sources) > segments.cached_sources(width, as_dtype(out.dtype))
         _fill(owners)

@@ -43,6 +43,10 @@ class RunTimeSize(SizeArithmetic):
         return formula_text(self.formula)
 
 
+def formula_of(size: RunTimeSize | int) -> Size:
+    return size.formula if isinstance(size, RunTimeSize) else size
+
+
 @dataclass(frozen=True, eq=False)
 class Placeholder:
     """Stands for a tensor of a graph while an operator's launches are compiled."""
