@@ -43,6 +43,7 @@ SUITES = {
     "sequences": sequences.run,
     "torch-inference": torch_compile.inference,
     "torch-training": torch_compile.training,
+    "torch-cold": torch_compile.cold_starts,
     "torch-calls": torch_compile.calls,
     "streams": open_sizes.streams,
     "open": open_sizes.against_specialised,

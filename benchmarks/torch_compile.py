@@ -1,64 +1,79 @@
 """The torch.compile back end, against the faster of eager mode and Inductor."""
 
 import copy
-import os
 import tempfile
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
 from functools import partial
-from unittest.mock import patch
 
 import torch
 from rich.table import Table
 from torch import Tensor, nn
 from torch._inductor import config as inductor_config
 
-from benchmarks.report import Call, Contest, compare, console
+from benchmarks.report import Call, Contest, compare, console, in_new_process
 from benchmarks.torch_models import INFERENCE, TRAINING, Example
 
 STEPS = 50
-_first_calls: dict[str, dict[str, float]] = {}
-"""For each model, the seconds until each compiler's first result."""
 
 
-@contextmanager
-def _empty_caches() -> Iterator[None]:
-    with (
-        tempfile.TemporaryDirectory() as folder,
-        patch.dict(os.environ, TILERY_CACHE_DIR=f"{folder}/tilery", TORCHINDUCTOR_CACHE_DIR=f"{folder}/inductor"),
-    ):
-        yield
+def _compiled(kind: str, model: nn.Module) -> Callable[..., Tensor]:
+    return torch.compile(model, backend=kind, fullgraph=True, options={"fallback": False} if kind == "tilery" else None)
 
 
-def _contestants(name: str, example: Example, call_of: Callable[..., Call], *, freezing: bool) -> dict[str, Call]:
-    """Each has its own copy of the model, and has been called once."""
+def _started(name: str, kind: str, example: Example) -> Call:
+    """One contestant, with its own copy of the model, after its first call."""
+    model, inputs = copy.deepcopy(example[0]).train(name in TRAINING), example[1]
+    if kind == "channels-last":
+        model = model.to(memory_format=torch.channels_last)
+        inputs = tuple(
+            each.contiguous(memory_format=torch.channels_last) if each.ndim == 4 else each for each in inputs
+        )
+    elif kind != "eager":
+        model = _compiled(kind, model)
+    call = (_training_step if name in TRAINING else _prediction)(model, inputs)
+    with inductor_config.patch(freezing=kind == "inductor" and name in INFERENCE):
+        call()
+    return call
+
+
+def _example(name: str) -> Example:
+    torch.manual_seed(0)
+    return (INFERENCE | TRAINING)[name]()
+
+
+def _contestants(name: str) -> dict[str, Call]:
     torch.compiler.reset()
-    (model, inputs), calls, seconds = example, {}, {}
-    for kind in ("tilery", "inductor", "eager", *["channels-last"] * any(each.ndim == 4 for each in inputs)):
-        own, given = copy.deepcopy(model), inputs
-        if kind == "channels-last":
-            own = own.to(memory_format=torch.channels_last)
-            given = [each.contiguous(memory_format=torch.channels_last) if each.ndim == 4 else each for each in inputs]
-        elif kind != "eager":
-            own = torch.compile(
-                own, backend=kind, fullgraph=True, options={"fallback": False} if kind == "tilery" else None
-            )
-        calls[kind], start = call_of(own, given), time.perf_counter()
-        with inductor_config.patch(freezing=freezing and kind == "inductor"):
-            calls[kind]()
-        seconds[kind] = time.perf_counter() - start
-    _first_calls.setdefault(name, seconds)
-    return calls
+    example = _example(name)
+    has_image = any(each.ndim == 4 for each in example[1])
+    return {
+        kind: _started(name, kind, example) for kind in ("tilery", "inductor", "eager", *["channels-last"] * has_image)
+    }
 
 
-def _print_first_calls() -> None:
-    table = Table("model", "Tilery s", "Inductor s", "ratio", title="The first result, with empty caches")
-    for name, seconds in _first_calls.items():
-        own, peer = seconds["tilery"], seconds["inductor"]
+def seconds_to_first_result(name: str, kind: str) -> float:
+    example, start = _example(name), time.perf_counter()
+    _started(name, kind, example)
+    return time.perf_counter() - start
+
+
+def _cold(name: str, kind: str) -> float:
+    """In a new process. Inductor keeps its caches in the folder for temporary files."""
+    code = f"from benchmarks.torch_compile import seconds_to_first_result as f; print(f({name!r}, {kind!r}))"
+    with tempfile.TemporaryDirectory() as folder:
+        return in_new_process(code, TMPDIR=folder, TORCHINDUCTOR_CACHE_DIR=folder, TILERY_CACHE_DIR=f"{folder}/tilery")[
+            0
+        ]
+
+
+def cold_starts() -> None:
+    table = Table(
+        "model", "Tilery s", "Inductor s", "ratio", title="torch.compile: the first result, with empty caches"
+    )
+    for name in INFERENCE | TRAINING:
+        own, peer = _cold(name, "tilery"), _cold(name, "inductor")
         table.add_row(name, f"{own:.1f}", f"{peer:.1f}", f"{peer / own:.2f}")
     console.print(table)
-    _first_calls.clear()
 
 
 def _prediction(model: nn.Module, inputs: tuple[Tensor, ...]) -> Call:
@@ -66,17 +81,13 @@ def _prediction(model: nn.Module, inputs: tuple[Tensor, ...]) -> Call:
 
 
 def _inference_contests() -> Iterator[Contest]:
-    for name, make in INFERENCE.items():
-        torch.manual_seed(0)
-        model, inputs = make()
-        calls = _contestants(name, (model.eval(), inputs), _prediction, freezing=True)
+    for name in INFERENCE:
+        calls = _contestants(name)
         yield Contest(name, calls.pop("tilery"), calls, tolerance=1e-3)
 
 
 def inference() -> None:
-    with _empty_caches():
-        compare("torch.compile, inference", _inference_contests, rounds=7)
-    _print_first_calls()
+    compare("torch.compile, inference", _inference_contests, rounds=11)
 
 
 def _training_step(model: nn.Module, inputs: tuple[Tensor, ...]) -> Call:
@@ -101,18 +112,15 @@ def _print_drift(name: str, calls: dict[str, Call]) -> None:
 
 
 def _training_contests() -> Iterator[Contest]:
-    for name, make in TRAINING.items():
-        torch.manual_seed(0)
-        calls = _contestants(name, make(), _training_step, freezing=False)
+    for name in TRAINING:
+        calls = _contestants(name)
         if torch.get_num_threads() > 1:
             _print_drift(name, calls)
         yield Contest(name, calls.pop("tilery"), calls, tolerance=1e-2)
 
 
 def training() -> None:
-    with _empty_caches():
-        compare("torch.compile, a training step", _training_contests, rounds=7)
-    _print_first_calls()
+    compare("torch.compile, a training step", _training_contests, rounds=11)
 
 
 def _call_contests() -> Iterator[Contest]:

@@ -56,6 +56,20 @@ def test_attention(name, modules):  # noqa: F811
     assert "attention_gradient" in {node.operator.name for node in modules[1].graph.nodes.values()}
 
 
+@pytest.mark.sample(1)
+@pytest.mark.parametrize("masks", [(False, True), (False, False), (True, False), (True, True)])
+def test_torchs_fused_encoder_layer(masks):
+    layer = nn.TransformerEncoderLayer(
+        16, 2, 24, 0, "gelu" if masks[0] else "relu", batch_first=True, norm_first=masks[1]
+    )
+    given = torch.ones(5, 5).triu(1).bool(), torch.ones(3, 5).triu(3).bool()
+    with torch.no_grad():
+        assert_as_eager(
+            layer.eval(),
+            (randn(3, 5, 16), *(each if is_on else None for each, is_on in zip(given, masks, strict=True))),
+        )
+
+
 def test_losses_follow_eager_modes():
     model = nn.Sequential(
         nn.Embedding(20, 16, 0), nn.TransformerEncoderLayer(16, 2, 32, 0, batch_first=True), nn.Linear(16, 20)

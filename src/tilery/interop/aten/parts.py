@@ -33,7 +33,8 @@ from tilery.interop.aten.metadata import (
 )
 from tilery.interop.aten.translation import known_at_compile_time, translated, type_of_fake
 from tilery.interop.aten.weights import WeightCache
-from tilery.rewrites import optimised
+from tilery.rewrites import optimised, small_constants
+from tilery.rewrites.engine import rewritten
 from tilery.rewrites.layout import order_of, transposed
 from tilery.support import forks
 from tilery.support.errors import KernelError
@@ -123,7 +124,8 @@ class _CompiledPart:
         self._conversions: list[tuple[int, Callable[[Any], Any]]] = []
         """For the inputs that the dispatcher cannot take as they are, by their positions among those passed."""
         self._is_random = False
-        graph = optimised(self._graph(inputs, constants), uses_winograd=source.uses_winograd)
+        graph = rewritten(self._graph(inputs, constants), small_constants.evaluate)
+        graph = optimised(graph, uses_winograd=source.uses_winograd)
         graph, self._orders = self._with_free_layouts(graph)
         self._permuted = [(place, order) for place, order in enumerate(self._orders) if order != tuple(sorted(order))]
         self._module = compile(graph, hints={name: source.hints[name] for name in source.symbols})

@@ -1,5 +1,6 @@
 """Matrix products and attention. Narrow floats are widened, so that a result is rounded once, after its bias."""
 
+from functools import partial
 from typing import Any
 
 import tilery.op as O
@@ -53,3 +54,33 @@ def _attention_gradient(
         )
     for_q, *others = O.attention_gradient(gradient, q, k, v, result, logsumexp, attn_mask, scale=scale, causal=causal)
     return for_q, *(x if shared == heads else O.sum(with_shape(x, grouped(x)), 2) for x in others)
+
+
+@operator("_transformer_encoder_layer_fwd")
+def _encoder_layer(
+    call: Call, x: Any, width: int, heads: int, qkv_weight: Any, qkv_bias: Any, out_weight: Any, out_bias: Any,
+    uses_gelu: bool, norms_first: bool, epsilon: float, *rest: Any,
+) -> Any:  # fmt: skip
+    """What `nn.TransformerEncoderLayer` calls in inference. Its mask hides a key wherever it is not zero."""
+    *weights, mask, mask_type = rest
+    first_norm, second_norm, widening, narrowing = zip(weights[::2], weights[1::2], strict=True)
+    batch, length, _ = shape_of(x)
+    if mask is not None:
+        mask = with_shape(mask == 0, [batch, 1, 1, length] if mask_type == 1 else shape_of(mask))
+
+    def linear(x: Any, weight: Any, bias: Any) -> Any:
+        return O.matmul(x, O.transpose(widened(weight))) + widened(bias)
+
+    def attend(x: Any) -> Any:
+        parts = zip(O.split(qkv_weight, 3), O.split(qkv_bias, 3), strict=True)
+        q, k, v = (O.swapaxes(O.unflatten(linear(x, *each), 2, [heads, width // heads]), 1, 2) for each in parts)
+        return linear(O.flatten(O.swapaxes(O.attention(q, k, v, mask), 1, 2), 2), out_weight, out_bias)
+
+    def feed_forward(x: Any) -> Any:
+        return linear((O.gelu if uses_gelu else O.relu)(linear(x, *widening)), *narrowing)
+
+    x = widened(x)
+    for block, norm in ((attend, first_norm), (feed_forward, second_norm)):
+        normalised = partial(O.layer_norm, gamma=norm[0], beta=norm[1], epsilon=epsilon)
+        x = x + block(normalised(x)) if norms_first else normalised(x + block(x))
+    return x
