@@ -24,6 +24,8 @@ PINNED = Path(__file__).parents[1] / "data" / "torch_samples.json"
 SURVEYED = {"float32": 5, "bfloat16": 1, "int64": 1}
 """How many samples of each operator, by dtype."""
 TOLERANCES = {torch.bfloat16: 4e-2, torch.float16: 5e-3, torch.float32: 1e-4, torch.float64: 1e-7}
+UNWRAPPED = {"nn.functional.scaled_dot_product_attention": torch.nn.functional.scaled_dot_product_attention}
+"""`op_db` sets the seed around it, which Dynamo cannot trace."""
 UNPREDICTABLE = re.compile(
     r"empty|rand|dropout|bernoulli|multinomial|normal$|normal\.|uniform|cauchy|exponential|geometric|rrelu|fractional"
     r"|lowrank|resize_|jiterator"
@@ -45,6 +47,7 @@ def samples(name, dtype, count):
         return []
     has_gradient = info.supports_autograd and dtype in info.supported_backward_dtypes("cpu") and dtype.is_floating_point
     every = list(info.sample_inputs("cpu", dtype, requires_grad=has_gradient))
+    every = [each for each in every if not each.kwargs.get("dropout_p")]
     random.Random(name).shuffle(every)
     return every[:count]
 
@@ -65,7 +68,7 @@ def check(name, sample, compiler="tilery", **options):
     """Raises unless the compiled sample equals the eager one. Returns the table's entries used, and the warnings."""
     flat, structure = pytree.tree_flatten((sample.input, sample.args, sample.kwargs))
     places = [place for place, each in enumerate(flat) if isinstance(each, torch.Tensor)]
-    operator, used, translated = operators()[name].op, set(), parts.translated
+    operator, used, translated = UNWRAPPED.get(name, operators()[name].op), set(), parts.translated
 
     def function(*tensors):
         given = list(flat)
@@ -99,10 +102,10 @@ def _survey(name):
     torch.set_num_threads(1)
     found = []
     for dtype, count in SURVEYED.items():
-        for number, sample in enumerate(samples(name, dtype, count)):
+        for number, sample in enumerate(samples(name, dtype, count * (4 if name in UNWRAPPED else 1))):
             try:
                 used, warned = check(name, sample)
-                outcome = "right, with a fallback" if warned else "right"
+                outcome = "right, with a fallback" if warned else "right" if used else "right, with nothing to compile"
             except Exception:
                 used, outcome = (), "WRONG" if _passes_without_tilery(name, sample) else "torch.compile itself fails"
             found.append(((name, dtype, number), outcome, used))

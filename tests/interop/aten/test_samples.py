@@ -3,17 +3,43 @@
 import json
 
 import pytest
+import torch
 from helpers import torch_samples
+from helpers.torch_compile import assert_as_eager, compiled
 
 from tilery.interop.aten.table import OPERATORS
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 PINNED = json.loads(torch_samples.PINNED.read_text())
-WITHOUT_SAMPLES = ()
+WITHOUT_SAMPLES = """
+__lshift__ __rshift__ empty_permuted empty_strided true_divide
+_transformer_encoder_layer_fwd native_dropout rand.default rand_like.default randn.default randn_like.default
+"""
+"""They are tested below, or in `test_models` and `test_meaning`."""
 
 
 def test_every_entry_has_samples():
-    assert sorted(OPERATORS.keys() - PINNED.keys()) == sorted(WITHOUT_SAMPLES)
+    missing = [
+        name.removeprefix("aten.") for name in OPERATORS.keys() - PINNED.keys() if not name.startswith("tilery.")
+    ]
+    assert sorted(missing) == sorted(WITHOUT_SAMPLES.split())
+
+
+def test_entries_without_samples():
+    def function(x):
+        spaces = torch.empty_permuted((2, 3), (1, 0)), torch.empty_strided((2, 3), (1, 2))
+        return x << 3, x >> 1, torch.ops.aten.true_divide.Tensor(x, x + 9), *(each.copy_(x) for each in spaces)
+
+    assert_as_eager(function, (torch.arange(-3, 3).view(2, 3),), options={"fallback": False})
+
+
+def test_random_entries():
+    def function(x):
+        return torch.rand(x.shape), torch.rand_like(x), torch.randn(x.shape), torch.randn_like(x)
+
+    draws = torch.stack(compiled(function, options={"fallback": False})(torch.empty(20_000)))
+    torch.testing.assert_close(draws.mean(1), torch.tensor([0.5, 0.5, 0, 0]), atol=0.03, rtol=0)
+    torch.testing.assert_close(draws.cov(), torch.tensor([1 / 12, 1 / 12, 1, 1]).diag(), atol=0.03, rtol=0)
 
 
 @pytest.mark.sweep
