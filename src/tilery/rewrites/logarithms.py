@@ -19,7 +19,7 @@ def recognise(node: Value, analysis: Analysis) -> Any:
     for total in operands(logarithm, "log"):
         terms = [term for each in operands(total, "sum") for term in operands(each, "exp")]
         matches = any(term is shifted for term in terms) and any(each is x for each in operands(largest, "max"))
-        axes = total.operator.attrs["axis"]
+        axes = total.operator.attrs.get("axis")
         if matches and all(
             each.operator.attrs["axis"] == axes and each.operator.attrs["keepdims"] for each in (total, largest)
         ):

@@ -178,3 +178,7 @@ def test_it_uses_no_more_threads_than_torch(monkeypatch):
         torch.set_num_threads(count)
         function(torch.ones(4))
     assert limits[:2] == [1, 3]
+
+
+def test_a_subtracted_logarithm_that_is_no_log_softmax():
+    assert_as_eager(lambda x, y: (x - (y * y).log(), x - y.log(), x - y.exp().sum(0).log()), (randn(3, 3), randn(3, 3)))
