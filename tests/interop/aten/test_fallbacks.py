@@ -95,3 +95,9 @@ def test_inputs_that_overlap():
     x, y = torch.arange(6.0), torch.arange(6.0)
     assert compiled(function)(x[:4], x[2:]).tolist() == function(y[:4], y[2:]).tolist()
     assert x.tolist() == y.tolist()
+
+
+def test_the_error_for_a_backward_pass_that_torch_compiles_twice():
+    function = compiled(lambda x: F.adaptive_avg_pool2d(x, (2, 4)), dynamic=True, options={"fallback": False})
+    with pytest.raises(Exception, match="fallback is off.*of the backward pass"):
+        function(randn(3, 5, 6, requires_grad=True)).sum().backward()

@@ -95,7 +95,6 @@ class _Compiler:
 
     def _report(self, fallbacks: Mapping[str, str], kind: str) -> None:
         lines = [f"\n  {name}: {reason}" for name, reason in fallbacks.items() if name not in self._reported]
-        self._reported.update(fallbacks)
         where = " of the backward pass" * (kind == "backward")
         if lines and not self._options.fallback:
             raise UnsupportedModelError(
@@ -103,3 +102,4 @@ class _Compiler:
             )
         if lines:
             warnings.warn(f"Tilery leaves these operators{where} to torch:{''.join(lines)}", stacklevel=1)
+        self._reported.update(fallbacks)  # not after an error: torch may swallow that, and compile the graph again
