@@ -94,3 +94,35 @@ def test_inference_mode():
         assert_current(fast, model)
         model.load_state_dict(network().state_dict())
         assert_current(fast, model)
+
+
+def test_one_row_of_a_buffer_that_was_made_in_inference_mode(modules):  # noqa: F811
+    model = network()
+    with torch.inference_mode():
+        model[1].running_mean = torch.zeros(16)
+        fast = compiled(model)
+        for _ in range(2):
+            assert_current(fast, model)
+            model[1].running_mean[2] += 1
+    assert [len(module.graph.inputs) for module in modules] == [2]  # the other weights are packed
+
+
+def test_a_fused_step_that_changes_a_few_rows(modules):  # noqa: F811
+    table, other = nn.Embedding(100, 8), network()
+    model = lambda x: x @ nn.functional.normalize(table.weight).T  # noqa: E731
+    fast = compiled(model)
+    assert_current(fast, model)
+    step(other, fused=True)
+    assert_current(fast, model)
+    assert len(modules) == 1
+    table(torch.tensor([5, 7])).sum().backward()
+    torch.optim.Adam(table.parameters(), 0.1, fused=True).step()
+    assert_current(fast, model)
+
+
+def test_a_compiled_step():
+    fast = compiled(model := nn.Linear(8, 4))
+    assert_current(fast, model)
+    model(X).sum().backward()
+    torch.compile(torch.optim.SGD(model.parameters(), 0.1).step, backend="tilery")()
+    assert_current(fast, model)

@@ -82,9 +82,9 @@ class Part:
             self._unpacked = self._unpacked or _CompiledPart(self._source, inputs, ())
             return self._unpacked
 
-    def _compiled_with_weights(self, inputs: Sequence[Any]) -> _CompiledPart:
+    def _compiled_with_weights(self, inputs: Sequence[Any], places: Sequence[int]) -> _CompiledPart:
         with self._compiling:
-            return _CompiledPart(self._source, inputs, self._source.weights)
+            return _CompiledPart(self._source, inputs, places)
 
     def _run_in_torch(self, inputs: Sequence[Any], sizes: Sequence[int]) -> None:
         """After a failed check, so that a bad index raises what it does in eager mode."""
