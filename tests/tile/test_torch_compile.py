@@ -72,6 +72,27 @@ def test_in_an_autograd_function(backend):
     torch.testing.assert_close(x.grad, 18 * x.detach())
 
 
+@tile.jit
+def fill_then_copy(filled, source, out):
+    tile.copy_out(tile.full([4], 7.0, tile.float32), tile.global_tensor(filled, [4]), [0])
+    tile.copy_out(tile.copy_in(tile.global_tensor(source, [4]), [0], [4]), tile.global_tensor(out, [4]), [0])
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize("mode", [torch.enable_grad, torch.inference_mode])
+def test_a_kernel_reads_what_it_wrote_through_another_argument(backend, mode):
+    def function(x):
+        same, shifted, out = x + 1, x + 2, torch.zeros(3, 4)
+        fill_then_copy[1](same, same, out[0])
+        fill_then_copy[1](shifted[2:], shifted[:4], out[1])
+        fill_then_copy[1](x[:4], x[1:], out[2])
+        return same, shifted, out, x
+
+    with mode():
+        compiled = torch.compile(function, backend=backend, fullgraph=True)
+        torch.testing.assert_close(compiled(torch.arange(6.0)), function(torch.arange(6.0)))
+
+
 def test_each_kernel_gets_its_own_code():
     @tile.jit
     def negate(x, y, out, size: int, a: float):

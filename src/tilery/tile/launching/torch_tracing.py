@@ -6,12 +6,14 @@ under a number that the graph holds. Importing this module imports torch.
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from itertools import compress
 from typing import Any
 
 import numpy as np
 import torch
 from torch.fx.experimental.symbolic_shapes import guard_scalar
 
+from tilery.arrays.torch_tensors import is_differentiated
 from tilery.support import forks
 from tilery.support.dtypes import DType, as_dtype
 from tilery.support.errors import ArgumentError
@@ -52,7 +54,7 @@ def traced_launch(launchable: Any, grid: Any, /, *given: Any, **keywords: Any) -
     number, written = _registered(launchable.token, len(given), forms, tuple([len(each) for each in grids]))
     if torch.is_grad_enabled() and any(named[name].requires_grad for name in written):
         raise ArgumentError("a kernel cannot write a tensor that requires grad; launch it in an autograd Function")
-    torch.ops.tilery.launch(
+    _launch(
         number,
         [size for each in grids for size in each] + [named[name] for name, form in forms if form[0] == "int"],
         [_as_tensor(named[name]) for name, form in forms if form[0] in ("tensor", "float") and name not in written],
@@ -123,8 +125,22 @@ def _registered(
         return len(_launches) - 1, tuple(name for name in examples if name in written)
 
 
+@torch.compiler.allow_in_graph  # type: ignore[untyped-decorator]
+def _launch(number: int, integers: Sequence[int], read: Sequence[Any], written: Sequence[Any]) -> None:
+    """torch gives a kernel copies of what it writes. A tensor that shares their memory must see the same copy.
+
+    So it is passed as written too, in front, and None takes its place. Dynamo could not trace the test for that.
+    """
+    is_shared = [
+        not is_differentiated(each) and any(torch._C._is_alias_of(each, other) for other in written) for each in read
+    ]
+    apart = [None if shared else each for each, shared in zip(read, is_shared, strict=True)]
+    torch.ops.tilery.launch(number, integers, apart, [*compress(read, is_shared), *written])
+
+
 def _run(number: int, integers: Sequence[int], read: Sequence[Any], written: Sequence[Any]) -> None:
-    launch, numbers, inputs, outputs = _launches[number], iter(integers), iter(read), iter(written)
+    launch, numbers, outputs = _launches[number], iter(integers), iter(written)
+    inputs = iter([next(outputs) if each is None else each for each in read])
     grids = [tuple(next(numbers) for _ in range(rank)) or None for rank in launch.grid_ranks]
     arguments = {}
     for name, form in launch.forms.items():
@@ -146,5 +162,5 @@ torch.library.custom_op(
     "tilery::launch",
     _run,
     mutates_args=["written"],
-    schema="(int number, SymInt[] integers, Tensor[] read, Tensor(a!)[] written) -> ()",
+    schema="(int number, SymInt[] integers, Tensor?[] read, Tensor(a!)[] written) -> ()",
 )
