@@ -101,3 +101,18 @@ def test_the_error_for_a_backward_pass_that_torch_compiles_twice():
     function = compiled(lambda x: F.adaptive_avg_pool2d(x, (2, 4)), dynamic=True, options={"fallback": False})
     with pytest.raises(Exception, match="fallback is off.*of the backward pass"):
         function(randn(3, 5, 6, requires_grad=True)).sum().backward()
+
+
+def test_a_strided_view_reaches_beyond_a_view_of_a_view():
+    assert_as_eager(lambda x: (x + 1)[:4][::2].as_strided((8,), (1,)) * 2, (randn(10),))
+
+
+@pytest.mark.parametrize(
+    "function",
+    [lambda x: (x + 1).as_strided(x.shape, (6, 1)) * 2, lambda x: (x + 1)[:, :6].as_strided((8,), (1,)) * 2],
+    ids=["view", "base"],
+)
+def test_strides_that_leave_no_gaps_only_at_the_first_size(function):
+    fast = compiled(function, dynamic=True)
+    for x in (randn(3, 6), randn(3, 7), randn(4, 9)):
+        torch.testing.assert_close(fast(x), function(x))

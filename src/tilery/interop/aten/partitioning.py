@@ -116,8 +116,11 @@ class Partition:
     def _is_final_view(self, node: Node) -> bool:
         """Whether it is dense, and nothing can look through it at the rest of its base."""
         is_tensor = isinstance(fake := fake_of(node), torch.Tensor)
-        readers = self._torch_readers(node)
-        return is_tensor and is_dense(fake) and not any(is_alias(each) and each in self._obstacles for each in readers)
+        return is_tensor and is_dense(fake) and not self._is_looked_through(node)
+
+    def _is_looked_through(self, node: Node) -> bool:
+        views = filter(is_alias, self._torch_readers(node))
+        return any(view in self._obstacles or self._is_looked_through(view) for view in views)
 
     def _torch_readers(self, node: Node) -> list[Node]:
         return [
