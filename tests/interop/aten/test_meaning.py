@@ -182,3 +182,13 @@ def test_it_uses_no_more_threads_than_torch(monkeypatch):
 
 def test_a_subtracted_logarithm_that_is_no_log_softmax():
     assert_as_eager(lambda x, y: (x - (y * y).log(), x - y.log(), x - y.exp().sum(0).log()), (randn(3, 3), randn(3, 3)))
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_the_gradient_of_a_channels_last_global_average(dynamic):
+    images = [randn(size, 4, 5, 6).contiguous(memory_format=torch.channels_last).requires_grad_() for size in (2, 3)]
+    assert_as_eager(lambda x: F.adaptive_avg_pool2d(x * 2, 1).flatten(1), *zip(images), dynamic=dynamic)
+
+
+def test_a_strided_view_that_replaces_all_of_a_permuted_tensor():
+    assert_as_eager(lambda x, part: x.as_strided_scatter(part, (4, 3), (1, 4)) + 1, (randn(2, 6).T, randn(4, 3)))

@@ -10,7 +10,7 @@ from tilery.graph.ops.composition import shape_of, with_shape
 from tilery.graph.ops.creation import iota
 from tilery.graph.ops.slicing import narrow, with_slice
 from tilery.graph.sizes import larger
-from tilery.interop.aten.metadata import inverse, is_dense, memory_order
+from tilery.interop.aten.metadata import hint, inverse, is_dense, memory_order
 from tilery.interop.aten.table import Call, converted, operands, operator, position, require, with_axes
 from tilery.rewrites.layout import transposed
 
@@ -69,6 +69,18 @@ def _as_strided(call: Call, x: Any, shape: Any, strides: Any, offset: Any) -> An
             "strided_view", [O.reshape(memory, -1)], {"shape": shape, "strides": strides, "offset": offset or 0}
         )
     return transposed(with_shape(memory, [shape[axis] for axis in order]), inverse(order))
+
+
+@operator("as_strided_scatter")
+def _as_strided_scatter(call: Call, x: Any, part: Any, shape: Any, strides: Any, offset: Any) -> Any:
+    """Only a view that covers all of x, as in the gradient of a channels-last image's global average."""
+    base, _, _, traced_strides = call.fake_arguments[:4]
+    order = tuple(sorted(range(len(shape)), key=lambda axis: -hint(traced_strides[axis])))
+    sizes, layout = [shape[axis] for axis in order], memory_order(base)
+    fills = all(sizes[place] == 1 or strides[axis] == math.prod(sizes[place + 1 :]) for place, axis in enumerate(order))
+    covers = fills and not offset and is_dense(base) and math.prod(shape) == math.prod(shape_of(x))
+    require(covers, "a strided view of part of a tensor")
+    return transposed(with_shape(transposed(part, order), [shape_of(x)[axis] for axis in layout]), inverse(layout))
 
 
 @operator("cat")
