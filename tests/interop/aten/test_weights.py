@@ -107,7 +107,8 @@ def test_one_row_of_a_buffer_that_was_made_in_inference_mode(modules):  # noqa: 
     assert [len(module.graph.inputs) for module in modules] == [2]  # the other weights are packed
 
 
-def test_a_fused_step_that_changes_a_few_rows(modules):  # noqa: F811
+@pytest.mark.parametrize("is_traced", [False, True])
+def test_a_fused_step_that_changes_a_few_rows(is_traced, modules):  # noqa: F811
     table, other = nn.Embedding(100, 8), network()
     model = lambda x: x @ nn.functional.normalize(table.weight).T  # noqa: E731
     fast = compiled(model)
@@ -116,7 +117,8 @@ def test_a_fused_step_that_changes_a_few_rows(modules):  # noqa: F811
     assert_current(fast, model)
     assert len(modules) == 1
     table(torch.tensor([5, 7])).sum().backward()
-    torch.optim.Adam(table.parameters(), 0.1, fused=True).step()
+    optimiser = torch.optim.Adam(table.parameters(), 0.1, fused=True)
+    torch.compile(lambda: optimiser.step(), backend="eager", disable=not is_traced)()
     assert_current(fast, model)
 
 
