@@ -12,9 +12,17 @@ from tilery.rewrites import folding, layers, layout, logarithms, requantisation,
 from tilery.rewrites.engine import Rule, rewritten
 
 
-def optimised(graph: Graph, *, uses_winograd: bool) -> Graph:
-    """Applies each rule once. Constant folding, fusion and weight packing come later, as for any graph."""
-    rules = [layers.recognise, logarithms.recognise, layout.keep_channels_last, folding.fold_scales]
+def optimised(graph: Graph, *, uses_winograd: bool, finds_attention: bool = True) -> Graph:
+    """Applies each rule once. Constant folding, fusion and weight packing come later, as for any graph.
+
+    Attention gives zeros for a query that sees no key, where a plain softmax gives NaN.
+    """
+    rules: list[Rule] = [
+        partial(layers.recognise, finds_attention=finds_attention),
+        logarithms.recognise,
+        layout.keep_channels_last,
+        folding.fold_scales,
+    ]
     if any(node.operator.name == "quantize" for node in graph.nodes.values()):
         rules += [requantisation.make_unsigned, requantisation.simplify]
     as_convolution: Rule = partial(transposed.as_convolution, uses_winograd=uses_winograd)

@@ -18,10 +18,10 @@ _FEWEST_QUERIES = 4
 """With fewer than this, two matrix products are as fast as attention, unless they need repeated heads."""
 
 
-def recognise(node: Value, analysis: Analysis) -> Value | None:
+def recognise(node: Value, analysis: Analysis, *, finds_attention: bool = True) -> Value | None:
     if not as_dtype(node.dtype).is_float:
         return None
-    for rule in (_norm, _affine_norm, _gelu, _attention):
+    for rule in (_norm, _affine_norm, _gelu, *[_attention] * finds_attention):
         found: Value | None = rule(node, analysis)
         if found is not None and found.type == node.type:
             return found

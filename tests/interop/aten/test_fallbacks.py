@@ -116,3 +116,8 @@ def test_strides_that_leave_no_gaps_only_at_the_first_size(function):
     fast = compiled(function, dynamic=True)
     for x in (randn(3, 6), randn(3, 7), randn(4, 9)):
         torch.testing.assert_close(fast(x), function(x))
+
+
+@pytest.mark.sweep
+def test_a_saved_tensor_that_is_none():
+    assert_as_eager(lambda x: torch.linalg.eigvals(x * 2).abs(), (randn(3, 3, requires_grad=True),), tolerance=1e-4)

@@ -192,3 +192,8 @@ def test_the_gradient_of_a_channels_last_global_average(dynamic):
 
 def test_a_strided_view_that_replaces_all_of_a_permuted_tensor():
     assert_as_eager(lambda x, part: x.as_strided_scatter(part, (4, 3), (1, 4)) + 1, (randn(2, 6).T, randn(4, 3)))
+
+
+def test_a_softmax_of_nothing_but_masks_is_still_nan():
+    mask = torch.zeros(1, 6, 6).index_fill(1, torch.tensor(2), -torch.inf)
+    assert_as_eager(lambda q, mask: (q.bmm(q.mT) + mask).softmax(-1).bmm(q), (randn(1, 6, 8), mask))

@@ -19,7 +19,7 @@ from tilery.interop.aten.table import aten, entry_for
 from tilery.support.errors import ArgumentError, UnsupportedModelError, brief, choices
 
 _MORE_DECOMPOSED = (
-    "_adaptive_avg_pool2d", "addmv", "dist", "grid_sampler_2d",
+    "_adaptive_avg_pool2d", "addmv", "dist",
     "upsample_bicubic2d", "upsample_bilinear2d", "upsample_nearest1d", "upsample_nearest2d", "upsample_nearest3d",
     "upsample_trilinear3d",
 )  # fmt: skip

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import count
+from operator import methodcaller
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -125,7 +126,7 @@ class _CompiledPart:
         """For the inputs that the dispatcher cannot take as they are, by their positions among those passed."""
         self._is_random = False
         graph = rewritten(self._graph(inputs, constants), small_constants.evaluate)
-        graph = optimised(graph, uses_winograd=source.uses_winograd)
+        graph = optimised(graph, uses_winograd=source.uses_winograd, finds_attention=False)
         graph, self._orders = self._with_free_layouts(graph)
         self._permuted = [(place, order) for place, order in enumerate(self._orders) if order != tuple(sorted(order))]
         self._module = compile(graph, hints={name: source.hints[name] for name in source.symbols})
@@ -145,7 +146,11 @@ class _CompiledPart:
                     stored = _constant(given.detach().permute(order))
                 else:
                     if is_number or order != tuple(sorted(order)):
-                        self._conversions.append((len(passed), _number_as(dtype) if is_number else _permuting(order)))
+                        self._conversions.append(
+                            (len(passed), _number_as(dtype) if is_number else methodcaller("permute", order))
+                        )
+                    if not is_number and given.dtype != fake_of(node).dtype:  # torch's inference has a few faults
+                        self._conversions.append((len(passed), methodcaller("to", fake_of(node).dtype)))
                     passed.append(stored := O.tensor([shape[axis] for axis in order], dtype))
                 values[node] = transposed(stored, inverse(order))
             seed = O.tensor((), "int64")
@@ -212,10 +217,6 @@ def _constant(tensor: Any) -> Value:
 
 def _number_as(dtype: str) -> Callable[[Any], Any]:
     return lambda number: np.array(number, dtype)
-
-
-def _permuting(order: Order) -> Callable[[Any], Any]:
-    return lambda tensor: tensor.permute(order)
 
 
 def _as_array(given: Any) -> Any:

@@ -31,8 +31,8 @@ def program_of(module: GraphModule, partition: Partition, roles: Roles, *, uses_
 
 
 def _in_order(tensor: Any, order: Order) -> Any:
-    """A saved tensor in the layout that it was traced with, on which torch's views depend."""
-    return tensor.permute(order).contiguous().permute(inverse(order))
+    """A saved tensor in the layout that it was traced with, on which torch's views depend. It may be None."""
+    return None if tensor is None else tensor.permute(order).contiguous().permute(inverse(order))
 
 
 class _Writer:

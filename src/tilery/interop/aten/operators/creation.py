@@ -29,11 +29,6 @@ def _arange(call: Call, start: Any, end: Any, step: Any) -> Any:
     return counts * step + start
 
 
-@operator("prims::iota")
-def _iota(call: Call, length: Any, *, start: Any, step: Any, requires_grad: bool) -> Any:
-    return _arange(call, start, None, step)
-
-
 @operator("rand.default", "rand_like.default")
 def _rand(call: Call, _: Any) -> Any:
     return O.random_uniform(call.random_key(), call.shape, dtype=call.dtype)

@@ -14,7 +14,7 @@ from tilery.interop.aten.metadata import hint, inverse, is_dense, memory_order
 from tilery.interop.aten.table import Call, converted, operands, operator, position, require, with_axes
 from tilery.rewrites.layout import transposed
 
-operator("alias", "detach", "clone", "lift_fresh", "lift_fresh_copy")(lambda call, x: x)
+operator("alias", "detach", "clone", "lift_fresh_copy")(lambda call, x: x)
 operator("view.default", "_unsafe_view", "squeeze", "unsqueeze")(lambda call, x, *_: with_shape(x, call.shape))
 operator("permute")(lambda call, x, axes: transposed(x, tuple(position(axis, x) for axis in axes)))
 operator("repeat")(lambda call, x, counts: O.tile(x, counts))
