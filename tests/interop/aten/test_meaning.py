@@ -117,6 +117,7 @@ def test_autocast():
             assert_as_eager(model, (randn(2, 3, 8),), tolerance=3e-2)
 
 
+@pytest.mark.sweep
 def test_one_module_serves_all_sizes(modules):  # noqa: F811
     def function(x, w, n):
         y = (x @ w)[:, 1:].flatten(0, 1).softmax(-1) * x.shape[1] ** -0.5

@@ -44,9 +44,12 @@ _fingerprints: weakref.WeakValueDictionary[int, _Fingerprint] = weakref.WeakValu
 
 def _note_fused_step(optimiser: Any, *_: Any) -> None:
     """A fused optimiser counts no version, and may change only a few rows of an embedding, which samples miss."""
-    if torch.compiler.is_compiling():  # a compiled step does count them
-        return
-    stepped = [each for group in optimiser.param_groups if group.get("fused") for each in group["params"]]
+    if stepped := [each for group in optimiser.param_groups if group.get("fused") for each in group["params"]]:
+        _note_stepped(stepped)
+
+
+@torch.compiler.disable  # type: ignore[untyped-decorator]
+def _note_stepped(stepped: Sequence[Any]) -> None:
     addresses = {each.data_ptr() for each in stepped if each.grad is not None and type(each) in ORDINARY_TYPES}
     for reference in _fingerprints.valuerefs() if addresses else ():  # a list, so other threads may add more
         if (fingerprint := reference()) is not None:
