@@ -6,7 +6,7 @@ import torch
 from tilery import tile
 from tilery.tile import ConstExpr
 
-BACKENDS = ["eager", "aot_eager", "tilery", pytest.param("inductor", marks=pytest.mark.sweep)]
+BACKENDS = ["tilery", *(pytest.param(name, marks=pytest.mark.sweep) for name in ("eager", "aot_eager", "inductor"))]
 pytestmark = pytest.mark.filterwarnings("error:Tilery leaves", "ignore::DeprecationWarning")
 
 

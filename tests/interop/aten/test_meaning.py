@@ -129,6 +129,7 @@ def test_one_module_serves_all_sizes(modules):  # noqa: F811
     assert all(type(module).__name__ == "DynamicModule" for module in modules)
 
 
+@pytest.mark.sweep
 def test_resizing_and_cutting_at_any_size():
     def function(x):
         return (

@@ -70,6 +70,7 @@ def test_torchs_fused_encoder_layer(masks):
         )
 
 
+@pytest.mark.sweep
 def test_losses_follow_eager_modes():
     model = nn.Sequential(
         nn.Embedding(20, 16, 0), nn.TransformerEncoderLayer(16, 2, 32, 0, batch_first=True), nn.Linear(16, 20)

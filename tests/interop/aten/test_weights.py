@@ -43,6 +43,7 @@ CHANGES = {
 }
 
 
+@pytest.mark.sample(3)
 @pytest.mark.parametrize("change", CHANGES)
 def test_they_are_packed_once_and_again_after_a_change(change, modules):  # noqa: F811
     fast = compiled(model := network())
