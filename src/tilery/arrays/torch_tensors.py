@@ -17,9 +17,11 @@ from torch.utils._device import DeviceContext
 from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
 
 from tilery.arrays.dlpack import tensor_reader
-from tilery.support.dtypes import STORED_DTYPES, Array
+from tilery.support.dtypes import DTYPES, STORED_DTYPES, Array
 
 _NUMPY_DTYPES = {getattr(torch, name): dtype.numpy for name, dtype in STORED_DTYPES.items() if hasattr(torch, name)}
+TILERY_DTYPES = {getattr(torch, name): dtype for name, dtype in DTYPES.items()}
+"""For each dtype of torch that kernels calculate with."""
 ORDINARY_TYPES = (torch.Tensor, torch.nn.Parameter)
 TENSOR_READER = tensor_reader(torch.Tensor)
 _NOT_TENSORS = frozenset({np.ndarray, int, float, bool})

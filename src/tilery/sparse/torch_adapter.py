@@ -9,13 +9,12 @@ from torch import Tensor
 from torch.autograd import forward_ad
 
 from tilery.arrays.interchange import as_array
+from tilery.arrays.torch_tensors import TILERY_DTYPES
 from tilery.kernels.sparse.reducers import EXTREMES
 from tilery.sparse import gradients, torch_ops  # noqa: F401 (importing registers the gradients)
 from tilery.sparse.adapters import ArrayAdapter
-from tilery.support.dtypes import DTYPES, DType
+from tilery.support.dtypes import DType
 from tilery.support.errors import ArgumentError
-
-_DTYPES = {getattr(torch, name): dtype for name, dtype in DTYPES.items()}
 
 
 class TorchAdapter(ArrayAdapter):
@@ -88,9 +87,9 @@ class TorchAdapter(ArrayAdapter):
             super().check_range(name, as_array(index.cpu(), name), limit)
 
     def dtype(self, array: Any) -> DType:
-        if array.dtype not in _DTYPES:
+        if array.dtype not in TILERY_DTYPES:
             raise ArgumentError(f"kernels do not calculate with {array.dtype}")
-        return _DTYPES[array.dtype]
+        return TILERY_DTYPES[array.dtype]
 
     def cast(self, array: Any, dtype: DType) -> Any:
         return array.to(getattr(torch, dtype.name))

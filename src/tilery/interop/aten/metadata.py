@@ -14,13 +14,13 @@ from torch.fx import Node
 from torch.fx.experimental.symbolic_shapes import optimization_hint
 from torch.utils._sympy import functions
 
+from tilery.arrays.torch_tensors import TILERY_DTYPES
 from tilery.graph.sizes import OpenSize, larger, smaller
 from tilery.ir.hints import DEFAULT_HINT
-from tilery.support.dtypes import DTYPES, DType
+from tilery.support.dtypes import DType
 from tilery.support.errors import UnsupportedModelError
 
 SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
-TILERY_DTYPES = {getattr(torch, name): dtype for name, dtype in DTYPES.items()}
 _EXACT_FACTOR = 1024
 Order = tuple[int, ...]
 """A tensor's axes, from the one with the longest stride to the one with the shortest."""

@@ -122,11 +122,11 @@ class Partition:
         views = filter(is_alias, self._torch_readers(node))
         return any(view in self._obstacles or self._is_looked_through(view) for view in views)
 
+    def runs_in_torch(self, node: Node) -> bool:
+        return node in self.seen_by_torch and self.kinds[node] is not Kind.COMPILED
+
     def _torch_readers(self, node: Node) -> list[Node]:
-        return [
-            user for user in node.users
-            if user.op == "output" or (user in self.seen_by_torch and self.kinds[user] is not Kind.COMPILED)
-        ]  # fmt: skip
+        return [user for user in node.users if user.op == "output" or self.runs_in_torch(user)]
 
     def _stages(self) -> dict[Node, int]:
         for_parts: dict[Node, int] = {}

@@ -51,12 +51,9 @@ class _Writer:
         self._inputs = dict(self._copies)
         for node in self._placeholders if self._roles.is_backward else ():
             fake = fake_of(node)
-            if isinstance(fake, torch.Tensor) and fake.layout == torch.strided and self._is_read_by_torch(node):
-                self._copies[node] = (
-                    self._call(_in_order, self._copies[node], memory_order(fake))
-                    if is_dense(fake)
-                    else self._copies[node]
-                )
+            is_strided = isinstance(fake, torch.Tensor) and fake.layout == torch.strided
+            if is_strided and self._is_read_by_torch(node) and is_dense(fake):
+                self._copies[node] = self._call(_in_order, self._copies[node], memory_order(fake))
         for stage in range(max(partition.stages.values(), default=0) + 1):
             nodes = [node for node in partition.nodes if partition.stages[node] == stage]
             for node in nodes:
@@ -79,10 +76,7 @@ class _Writer:
         return self._copies[node]
 
     def _is_read_by_torch(self, node: Node) -> bool:
-        partition = self._partition
-        return any(
-            user in partition.seen_by_torch and partition.kinds[user] is not Kind.COMPILED for user in node.users
-        )
+        return any(map(self._partition.runs_in_torch, node.users))
 
     def _call_part(self, compiled: list[Node]) -> None:
         partition, own = self._partition, set(compiled)
@@ -115,7 +109,7 @@ class _Writer:
         partition = self._partition
         for user in node.users:
             kind = partition.kinds.get(user)
-            if kind is None or (user in partition.seen_by_torch and kind is not Kind.COMPILED):
+            if kind is None or partition.runs_in_torch(user):
                 return True
             if (kind is Kind.COMPILED and user not in part) or (kind is Kind.VIEW and self._is_needed(user, part)):
                 return True

@@ -15,10 +15,11 @@ import torch
 from torch._prims_common import ELEMENTWISE_TYPE_PROMOTION_KIND, elementwise_dtypes
 
 import tilery.op as O
+from tilery.arrays.torch_tensors import TILERY_DTYPES
 from tilery.graph.builder import Value
 from tilery.graph.ops.composition import dtype_of, shape_of, widened, with_dtype, with_shape
 from tilery.graph.ops.creation import size_node
-from tilery.interop.aten.metadata import TILERY_DTYPES, dtype_of_fake, shape_of_fake
+from tilery.interop.aten.metadata import dtype_of_fake, shape_of_fake
 from tilery.support.dtypes import BOOL, INT64, DType
 from tilery.support.errors import UnsupportedModelError
 

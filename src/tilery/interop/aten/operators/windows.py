@@ -4,6 +4,7 @@ from functools import partial
 from typing import Any
 
 import tilery.op as O
+from tilery.graph.ops.checks import per_axis
 from tilery.graph.ops.composition import shape_of, widened
 from tilery.graph.ops.gradients import avg_pool_gradient, max_pool_gradient
 from tilery.graph.ops.layouts import channels_first, channels_last, filters_last, transposed_filters
@@ -11,12 +12,8 @@ from tilery.graph.ops.pooling import max_pool_pixels
 from tilery.interop.aten.table import Call, operator, require
 
 
-def _per_axis(given: list[Any], rank: int) -> list[Any]:
-    return list(given) * rank if len(given) == 1 else list(given)
-
-
 def _margins(padding: list[Any], rank: int) -> list[tuple[Any, Any]]:
-    return [(side, side) for side in _per_axis(padding, rank)]
+    return [(side, side) for side in per_axis(padding, rank, "padding")]
 
 
 @operator("convolution")
@@ -60,7 +57,7 @@ def _image(x: Any, rank: int) -> Any:
 
 
 def _window(rank: int, size: Any, stride: Any, padding: Any) -> tuple[Any, Any, Any]:
-    return _per_axis(size, rank), _per_axis(stride or size, rank), _margins(padding, rank)
+    return per_axis(size, rank, "kernel_size"), per_axis(stride or size, rank, "stride"), _margins(padding, rank)
 
 
 def _max_pool(rank: int, call: Call, x: Any, size: Any, stride: Any, padding: Any, *options: Any) -> Any:
