@@ -144,3 +144,10 @@ def test_a_row_that_grows_long_is_still_joined_from_its_pieces():
     ptr[1:] = 4000
     for _ in range(4):
         assert scatter.segment_csr(src, ptr)[:, 0].tolist() == [4000] + [0] * 999
+
+
+@pytest.mark.filterwarnings("ignore:.*nested tensors")
+def test_a_nested_index_is_an_error_after_a_replay_too():
+    case = Case("scatter").warm()
+    with pytest.raises((RuntimeError, ValueError)):
+        scatter.scatter(case.x, torch.nested.nested_tensor([case.targets, case.targets]), 0, dim_size=NODES)

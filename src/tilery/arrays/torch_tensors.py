@@ -197,13 +197,13 @@ empty_strided = torch._C._dynamo.guards._empty_strided_cpu
 
 
 def guard_for(tensors: Sequence[Any]) -> Callable[[Sequence[Any]], bool]:
-    """A quick test that other tensors are as these, which `are_plain`: in class, dtype, shape and strides.
-
-    They must have a `shape`, since torch's native check aborts on a nested tensor.
-    """
+    """A quick test that other tensors are as these, which `are_plain`: in class, dtype, shape and strides."""
     are_alike = torch._C._dynamo.guards.TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
 
     def guard(others: Sequence[Any]) -> bool:
+        for each in others:
+            if each.is_nested:  # torch's native check would abort the process
+                return False
         # The native check compares dispatch keys, which show tracers, transforms and dispatch modes too.
         if not are_alike(*others) or forward_ad._current_level >= 0 or (_has_function_modes() and is_watched()):
             return False
