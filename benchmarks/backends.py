@@ -16,7 +16,7 @@ from benchmarks import gemm
 from benchmarks.gemm_schedule import schedule_by_hand
 from benchmarks.report import Call, Contest, compare, console, graph_of, random
 from tilery.backends.backend import backend_named
-from tilery.codegen.registry import BACKENDS
+from tilery.codegen.registry import CPU_BACKENDS
 
 
 def c_against_llvm() -> None:
@@ -57,7 +57,7 @@ def _contests() -> Iterator[Contest]:
             folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
             a, b, c = (np.lib.format.open_memmap(folder / f"{name}.npy", "w+", "f", (size, size)) for name in "abc")
             a[...], b[...] = random(2, size, size)
-            for name in list(BACKENDS)[1:]:
+            for name in list(CPU_BACKENDS)[1:]:
                 packs = name != "mlir"
                 peers = {"llvm": _own("llvm", packs, a, b, c)}
                 if name != "c" and "XTC_PYTHON" in os.environ:

@@ -7,11 +7,35 @@ import pytest
 import tilery
 
 
+def pytest_addoption(parser):
+    parser.addoption("--triton", action="store_true", help="compile with the triton back end instead of for the CPU")
+
+
+def pytest_configure(config):
+    if config.option.triton:
+        from helpers import through_triton
+
+        config.add_cleanup((patch := pytest.MonkeyPatch()).undo)
+        through_triton.prefer_a_real_gpu(patch)
+        through_triton.redirect(patch)
+
+
+def _is_for_another_target(item):
+    given, usual = getattr(item, "callspec", None), {"cpu": "native", "backend": "llvm", "interpret": "compiled"}
+    return given is not None and any(
+        given.params.get(name) not in (value, None, False) for name, value in usual.items()
+    )
+
+
 @pytest.hookimpl(tryfirst=True)  # before `-m` selects
 def pytest_collection_modifyitems(items):
     """Of a test that is marked `sample(n)`, a fixed random n cases run in `make test`, and the rest in `make sweep`."""
     sampled = defaultdict(list)
     for item in items:
+        if item.nodeid.startswith("tests/gpu/"):
+            item.add_marker("gpu")
+        if item.config.option.triton and _is_for_another_target(item):
+            item.add_marker("cpu")
         if marker := item.get_closest_marker("sample"):
             sampled[item.function, *marker.args].append(item)
     for (_, count), cases in sampled.items():
@@ -39,3 +63,8 @@ def database(tmp_path, monkeypatch):
     """Each test has a tuning database of its own."""
     monkeypatch.setenv("TILERY_TUNING_DB", str(path := tmp_path / "tuning.sqlite"))
     return path
+
+
+@pytest.fixture
+def through_triton(request):
+    return request.config.option.triton

@@ -14,7 +14,7 @@ from helpers.schedules import RandomSchedule
 
 import tilery
 import tilery.op as O
-from tilery.codegen.registry import BACKENDS
+from tilery.codegen.registry import CPU_BACKENDS
 from tilery.graph.builder import elementwise
 from tilery.support.dtypes import DTYPES
 
@@ -25,7 +25,7 @@ LIMITS_OF_TVM = re.compile(
 )
 
 
-@pytest.fixture(params=BACKENDS)
+@pytest.fixture(params=CPU_BACKENDS)
 def backend(request):
     return backend_class(request.param)
 

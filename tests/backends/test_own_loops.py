@@ -11,7 +11,7 @@ from helpers.harness import assert_matches, backend_class, check_module, graph_o
 import tilery
 import tilery.op as O
 import tilery.runtime as R
-from tilery.codegen.registry import BACKENDS
+from tilery.codegen.registry import CPU_BACKENDS
 
 WEIGHTS = integers((3, 5, 9))
 
@@ -32,7 +32,7 @@ def case(batch, length):
 
 
 @pytest.mark.sample(1)
-@pytest.mark.parametrize("name", BACKENDS)
+@pytest.mark.parametrize("name", CPU_BACKENDS)
 def test_every_back_end(name):
     inputs, expected = case(3, 21)
     module = backend_class(name)(graph_of(network, *inputs)).get_compiler().compile()

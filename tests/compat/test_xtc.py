@@ -10,7 +10,7 @@ import pytest
 from helpers.harness import assert_matches, backend_class, check_module, integers, matmul_backend, python
 
 import tilery
-from tilery.codegen.registry import BACKENDS
+from tilery.codegen.registry import CPU_BACKENDS
 
 A, B = integers((12, 6)), integers((6, 32))
 
@@ -84,7 +84,7 @@ def test_the_keywords_of_xtc_and_the_released_ones_mean_the_same():
 
 @pytest.mark.parametrize(("width", "lanes"), [(1, 1), (3, 4), (64, 32)])
 @pytest.mark.parametrize(
-    "name", [pytest.param(name, marks=[pytest.mark.sweep] * (name != "llvm")) for name in BACKENDS]
+    "name", [pytest.param(name, marks=[pytest.mark.sweep] * (name != "llvm")) for name in CPU_BACKENDS]
 )
 def test_a_vector_has_the_width_that_is_asked_for(name, width, lanes):
     backend = backend_class(name)(matmul_backend(12, 45, 6).graph)

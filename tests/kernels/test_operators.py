@@ -120,6 +120,7 @@ def peaks(module):
     return [(memory, int(size)) for memory, size in re.findall(r"(\w+): (\d+) bytes of live tiles", module.explain())]
 
 
+@pytest.mark.cpu
 @pytest.mark.parametrize(("device", "must_shrink"), [("ascend910b", False), ("npu1", True)])
 def test_on_an_npu_the_tiles_shrink_to_fit(block, device, must_shrink, tmp_path):
     graph, x, expected = block

@@ -139,6 +139,7 @@ def test_compiled_code_refuses_a_tangent(compiled_code):
         func.jvp(lambda x: compiled_code(x, INDEX), (X,), (EXAMPLE,))
 
 
+@pytest.mark.cpu
 def test_a_module_inside_an_autograd_function_is_one_step_to_torch():
     module = tilery.compile(graph_of(lambda x: x + x, X.numpy()))
 

@@ -16,6 +16,7 @@ from tilery.schedule.lowering.partition import Partition
 from tilery.schedule.scheduler import Scheduler
 from tilery.support.target import target_for
 from tilery.trials.records import Trial
+from tilery.tuning.platforms import CpuPlatform
 from tilery.tuning.search import SEARCHES
 from tilery.tuning.space import Space
 
@@ -51,7 +52,7 @@ CASES = {
 
 def space_of(graph):
     (part,) = [part for part in Partition(graph, {}).parts if not part.folds]
-    return part.kernel.node.uid, Space(part, target_for())
+    return part.kernel.node.uid, Space(part, CpuPlatform(target_for()))
 
 
 @pytest.mark.sample(3)

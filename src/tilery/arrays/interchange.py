@@ -75,6 +75,12 @@ def as_writable_array(value: Any, role: str, *, is_loading: bool = False) -> Arr
     as_stored_dtype(array.dtype, role)
     if array is not value and array.flags.owndata:
         raise ArgumentError(f"{role} must be an array that can be written in place, got {type(value).__name__}")
+    check_writable(value, array, role, is_loading=is_loading)
+    return array
+
+
+def check_writable(value: Any, array: Array, role: str, *, is_loading: bool = False) -> None:
+    """`array` has the layout of `value`."""
     if is_torch_tensor(value) and torch_support().is_differentiated(value) and not (is_loading and value.is_leaf):
         raise ArgumentError(
             f"{role} requires grad, and autograd cannot follow this write; "
@@ -84,7 +90,6 @@ def as_writable_array(value: Any, role: str, *, is_loading: bool = False) -> Arr
         raise ArgumentError(f"{role} is read-only")
     if array.size and any(stride == 0 and size > 1 for stride, size in zip(array.strides, array.shape, strict=True)):
         raise ArgumentError(f"{role} is a broadcast view, whose elements share memory")
-    return array
 
 
 def note_written(values: Iterable[Any]) -> None:

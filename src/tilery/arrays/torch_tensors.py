@@ -131,7 +131,7 @@ def run_in_place(attempt: Callable[[tuple[Any, ...]], int], written: Sequence[in
                 with torch._C.DisableTorchFunctionSubclass():
                     return run_in_place(attempt, written, values)
         # DLPack knows no negative bit, and the address of a view hides that its storage has none.
-        if each.is_neg() or (each.storage_offset() and not _has_memory(each)):
+        if each.is_neg() or (each.storage_offset() and not has_memory(each)):
             return False
     changed = []
     for place in written:
@@ -158,13 +158,13 @@ def are_plain(*values: Any) -> bool:
             or not each.is_cpu
             or not _has_storage(each)
             or each.is_neg()
-            or (each.storage_offset() and not _has_memory(each))
+            or (each.storage_offset() and not has_memory(each))
         ):
             return False
     return True
 
 
-def _has_memory(tensor: Any) -> bool:
+def has_memory(tensor: Any) -> bool:
     try:
         return bool(tensor.data_ptr() > tensor.storage_offset() * tensor.itemsize)
     except RuntimeError:  # it has no storage at all
@@ -208,7 +208,7 @@ def guard_for(tensors: Sequence[Any]) -> Callable[[Sequence[Any]], bool]:
         if not are_alike(*others) or forward_ad._current_level >= 0 or (_has_function_modes() and is_watched()):
             return False
         for each in others:  # noqa: SIM110 (a generator is slower)
-            if each.storage_offset() and not _has_memory(each):
+            if each.storage_offset() and not has_memory(each):
                 return False
         return True
 

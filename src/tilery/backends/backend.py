@@ -6,17 +6,20 @@ import os
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from tilery.backends.compiler import Compiler, Options
+from tilery.backends.compiler import Compiler, ModuleRecipe, Options
+from tilery.backends.module import Module
 from tilery.backends.size_options import SizeOptions
 from tilery.codegen.device import Device
 from tilery.codegen.generator import Generator
 from tilery.codegen.registry import BACKENDS
 from tilery.graph.graph import Graph
 from tilery.runtime.devices import as_device
-from tilery.schedule.lowering.graph import default_plans
+from tilery.runtime.gpu.device import Gpu
+from tilery.schedule.lowering.graph import default_plans, lower_graph
 from tilery.schedule.lowering.translation import Translator
+from tilery.schedule.plan import Plan
 from tilery.schedule.scheduler import Schedule, Scheduler
-from tilery.support.errors import ArgumentError, brief, choices
+from tilery.support.errors import ArgumentError, CompileError, brief, choices
 from tilery.support.forks import import_module
 from tilery.support.target import target_for
 
@@ -69,15 +72,46 @@ class Backend:
         print_assembly: bool = False,
         cpu: str = "native",
         device: Device | str | None = None,
+        tf32: bool = False,
     ) -> Compiler:
-        """By default it compiles in memory. `shared_lib` or `executable` also writes `dump_file` plus a suffix."""
+        """By default it compiles in memory. `shared_lib` or `executable` also writes `dump_file` plus a suffix.
+
+        `tf32` lets a GPU round the operands of float32 products to ten bits of fraction.
+        """
         if shared_lib and executable:
             raise ArgumentError("get_compiler: choose shared_lib or executable, not both")
         stem = None if dump_file is None else os.fspath(dump_file)
         options = Options(
-            shared_lib, executable, stem, print_source_ir, print_transformed_ir, print_assembly, as_device(device)
+            shared_lib,
+            executable,
+            stem,
+            print_source_ir,
+            print_transformed_ir,
+            print_assembly,
+            self.device_for(device),
+            allows_tf32=bool(tf32),
         )
         return Compiler(self, target_for(cpu), options)
+
+    def device_for(self, given: Device | str | None) -> Device:
+        """Where its code runs when that device is asked for."""
+        device = as_device(given)
+        if isinstance(device, Gpu):
+            raise CompileError(f"the {self.name} back end makes no code for a GPU; use the triton back end")
+        return device
+
+    def own_module(self, recipe: ModuleRecipe) -> Module | None:
+        """For a back end that does not go through the loop IR."""
+        return None
+
+    def check_plan(self, plan: Plan) -> None:
+        """Raises for a directive that it lacks."""
+        if self.translator is not None:
+            self.translator.check(plan)
+
+    def check_plans(self, plans: Mapping[str, Plan]) -> None:
+        """Raises for the mistakes that only lowering shows."""
+        lower_graph(self._graph, plans, target_for(), translator=self.translator)
 
     def evaluate(
         self,

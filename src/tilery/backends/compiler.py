@@ -20,6 +20,7 @@ from tilery.codegen.llvm.generator import LLVM
 from tilery.graph.graph import Graph
 from tilery.graph.types import TensorType, is_static
 from tilery.ir.printer import program_text
+from tilery.runtime.gpu.device import Gpu
 from tilery.schedule.lowering.translation import Translator
 from tilery.schedule.plan import Plan, Tuned
 from tilery.schedule.scheduler import Schedule
@@ -38,6 +39,8 @@ class Compilable(Protocol):
     @property
     def generator(self) -> Generator: ...
 
+    def own_module(self, recipe: ModuleRecipe) -> Module | None: ...
+
 
 @dataclass(frozen=True)
 class Options:
@@ -49,6 +52,7 @@ class Options:
     print_assembly: bool
     device: Device
     tuned: TunedPlans | None = None
+    allows_tf32: bool = False
 
     def without_printing(self) -> Options:
         return replace(self, print_source_ir=False, print_transformed_ir=False, print_assembly=False)
@@ -83,7 +87,7 @@ class Compiler:
         quiet = replace(self._recipe(schedule, None, None), options=self._options.without_printing())
         return program_text(quiet.module().compilation.structured())
 
-    def _recipe(self, schedule: Schedule | None, hints: Any, bounds: Any) -> _Recipe:
+    def _recipe(self, schedule: Schedule | None, hints: Any, bounds: Any) -> ModuleRecipe:
         graph = self._backend.graph
         if not isinstance(schedule, Schedule | None):
             raise ArgumentError(f"compile: expected a Schedule, from a scheduler's schedule(); got {brief(schedule)}")
@@ -95,17 +99,20 @@ class Compiler:
         check_symbol(graph.name)
         plans = {} if schedule is None else dict(schedule.plans)
         sizes = SizeOptions.checked(graph, hints, bounds)
-        return _Recipe(self._backend, graph, plans, self._target, self._options, sizes)
+        return ModuleRecipe(self._backend, graph, plans, self._target, self._options, sizes)
 
     def consulting(self, tuned: TunedPlans) -> Compiler:
-        """A compiler that prefers tuned plans to default ones. It applies to LLVM on the CPU, where they were timed."""
+        """A compiler that prefers tuned plans to default ones. They were timed with LLVM on the CPU, or on a GPU."""
         backend = self._backend
-        applies = backend.generator is LLVM and backend.translator is None and self._options.device == CPU
+        device = self._options.device
+        applies = (
+            backend.generator is LLVM and backend.translator is None and (device == CPU or isinstance(device, Gpu))
+        )
         return Compiler(backend, self._target, replace(self._options, tuned=tuned)) if applies else self
 
 
 @dataclass(frozen=True)
-class _Recipe:
+class ModuleRecipe:
     """All that a module is made from. It decides which kind of module a graph gets."""
 
     backend: Compilable
@@ -125,12 +132,16 @@ class _Recipe:
     def file(self) -> OutputFile:
         return OutputFile(self.options.dump_file or self.graph.name, self.options.executable)
 
-    def for_types(self, types: Sequence[TensorType]) -> _Recipe:
+    @property
+    def device(self) -> Device:
+        return self.options.device
+
+    def for_types(self, types: Sequence[TensorType]) -> ModuleRecipe:
         # A model's nodes may depend on its sizes, but a schedule is for the nodes as they are.
         graph = self.graph.retyped(types) if self.plans else self.graph.specialised(types)
         return replace(self, graph=graph, plans=self.plans if list(graph.nodes) == list(self.graph.nodes) else {})
 
-    def for_stage(self, graph: Graph) -> _Recipe:
+    def for_stage(self, graph: Graph) -> ModuleRecipe:
         plans = {uid: plan for uid, plan in self.plans.items() if uid in graph.nodes}
         return replace(self, graph=graph, plans=plans, sizes=SizeOptions(self.sizes.likely_sizes(self.graph)))
 
@@ -140,11 +151,13 @@ class _Recipe:
             if all(is_static(node.type) for node in graph.inputs_nodes):
                 raise GraphError(f"{graph.name}: {reason}")
             return SpecialisingModule(self, reason)
+        if not graph.needs_host and (own := self.backend.own_module(self)) is not None:
+            return own
         if graph.is_static:
             return StaticModule(self, self._compilation())
         if graph.needs_host:
-            if self.options.device != CPU:
-                raise CompileError(f"{graph.name}: {graph.why_staged}, which is supported only on the CPU")
+            if self.options.device.memory:
+                raise CompileError(f"{graph.name}: {graph.why_staged}, which is not supported on an NPU")
             if graph.assignments:
                 return WriteBackModule(self, replace(self, graph=graph.without_state()).module())
             return StagedModule(self)
@@ -185,5 +198,5 @@ class _Recipe:
         return tuned_at_hints(self.graph, self.sizes, self.target, self.options.tuned)
 
 
-def _restored_recipe(backend: Callable[[Graph], Compilable], graph: Graph, *rest: Any) -> _Recipe:
-    return _Recipe(backend(graph), graph, *rest)
+def _restored_recipe(backend: Callable[[Graph], Compilable], graph: Graph, *rest: Any) -> ModuleRecipe:
+    return ModuleRecipe(backend(graph), graph, *rest)

@@ -9,29 +9,40 @@ from tilery.backends.module import Module
 from tilery.backends.stored_plans import stored_plans
 from tilery.codegen.device import Device
 from tilery.graph.graph import Graph
+from tilery.runtime.devices import as_device
 from tilery.schedule.scheduler import Schedule
 
 
 def compile(
     graph: Graph,
     *,
-    backend: str = "llvm",
+    backend: str | None = None,
     schedule: Schedule | None = None,
     device: Device | str | None = None,
     tuned: bool = True,
     hints: Mapping[str, int] | None = None,
     bounds: Mapping[str, int | tuple[int, int]] | None = None,
+    tf32: bool = False,
 ) -> Module:
     """Compiles a graph into a function on arrays. Nodes that `schedule` leaves out get default schedules.
 
     With no schedule it uses what `tune` has found for this machine, unless `tuned` is false.
-    On a `device` other than "cpu", such as "npu", it takes and returns NpuTensors.
+    On the `device` "npu" it takes and returns NpuTensors. On "cuda" it takes torch tensors there, or host arrays, and
+    `tf32` lets it round the operands of float32 products. The `backend` is "triton" for a GPU, and else "llvm".
 
     One module serves all values of the graph's symbols. `hints` gives their likely values, for which schedules are
     chosen. `bounds` gives their greatest values, or (least, greatest); a call outside those raises.
     """
-    compiler = backend_named(backend)(graph).get_compiler(device=device)
+    place = as_device(device)
+    compiler = backend_named(backend_for(place) if backend is None else backend)(graph).get_compiler(
+        device=place, tf32=tf32
+    )
     return compile_with(compiler, schedule, tuned=tuned, hints=hints, bounds=bounds)
+
+
+def backend_for(device: Device) -> str:
+    """The default: the first that can compile for it."""
+    return next(iter(device.backends))
 
 
 def compile_with(compiler: Compiler, schedule: Schedule | None, *, tuned: bool, **sizes: Any) -> Module:

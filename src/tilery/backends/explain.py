@@ -5,6 +5,7 @@ from textwrap import indent
 
 from tilery.backends.compilation import GraphCompilation
 from tilery.codegen.device import Device
+from tilery.graph.fused_kernel import FusedKernel
 from tilery.graph.node import Node
 from tilery.graph.opaque import LoopOperator
 from tilery.graph.sizes import dimension_of
@@ -73,12 +74,16 @@ def _size(count: int) -> str:
     return f"{count / KIB:.4g} KiB" if count < KIB**2 else f"{count / KIB**2:.1f} MiB"
 
 
-def _kernel(lowered: LoweredKernel, target: Target) -> Iterator[str]:
-    kernel = lowered.kernel
-    yield nest_text(kernel.node, lowered.nest)
+def fused_neighbours(kernel: FusedKernel) -> Iterator[str]:
     for title, nodes in (("fused producers", kernel.producers), ("fused consumers", kernel.consumers)):
         if nodes:
             yield f"{title}: " + ", ".join(f"{label(node)} ({node.operator.name})" for node in nodes)
+
+
+def _kernel(lowered: LoweredKernel, target: Target) -> Iterator[str]:
+    kernel = lowered.kernel
+    yield nest_text(kernel.node, lowered.nest)
+    yield from fused_neighbours(kernel)
     yield "directives:" + ("".join(f"\n  s.{each.source()}" for each in lowered.plan.directives) or " none")
     yield from _memory(lowered, target)
     yield from (f"packed once: {_size(buffer.nbytes)}, laid out as {list(buffer.shape)}" for buffer in lowered.packed)

@@ -49,6 +49,9 @@ class Recipe(Protocol):
     def sizes(self) -> SizeOptions: ...
 
     @property
+    def device(self) -> Device: ...
+
+    @property
     def calls(self) -> Iterator[int]:
         """Numbers the calls of the module and of those that are derived from it, for seeded random numbers."""
 

@@ -32,6 +32,8 @@ from tilery.graph.sizes import Dimension, OpenSize, is_symbol, substituted, symb
 from tilery.graph.stages import Branch, CompiledStage, HostStage, Repetition, Stage, compiled_stages, stages
 from tilery.graph.types import ConstantTensorType, TensorType, is_static, members_of
 from tilery.runtime import NpuTensor
+from tilery.runtime.gpu.device import Gpu
+from tilery.runtime.gpu.spans import is_on_gpu
 from tilery.support.dtypes import Array, as_dtype
 from tilery.support.errors import ArgumentError, ChangedFileError, CompileError, GraphError
 from tilery.support.events import Failure
@@ -45,8 +47,8 @@ Sizes = dict[str, Dimension]
 """The value of each symbol in one call."""
 
 
-class _OpenModule(Module):
-    """What the three share: a call is routed by the shapes of its inputs."""
+class OpenModule(Module):
+    """What they share: a call is routed by the shapes of its inputs."""
 
     def __init__(self, recipe: Recipe) -> None:
         super().__init__(recipe.graph, recipe.file)
@@ -54,6 +56,7 @@ class _OpenModule(Module):
         self._calls: dict[Hashable, ModuleCall] = {}
         self._others: dict[tuple[TensorType, ...], Module] = {}
         """The modules that were made for narrower types, the most recently used last."""
+        self._has_users_operators = any(node.operator.is_user_defined for node in self._graph.nodes.values())
 
     def __call__(self, *inputs: Any, out: Any = None, **named: Any) -> Any:
         if named or (inputs and type(inputs[0]) is dict):
@@ -83,11 +86,13 @@ class _OpenModule(Module):
         if inputs is None:
             self._refuse("this needs sizes, and the graph leaves some open")
         arrays = [
-            value if isinstance(value, NpuTensor) else as_array(value, f"{self.name}: input {position}")
+            value
+            if isinstance(value, NpuTensor) or is_on_gpu(value)
+            else as_array(value, f"{self.name}: input {position}")
             for position, value in enumerate(inputs)
         ]
         try:
-            types: list[TensorType] = [ConstantTensorType(array.shape, array.dtype) for array in arrays]
+            types: list[TensorType] = [ConstantTensorType(tuple(array.shape), array.dtype) for array in arrays]
         except GraphError as error:
             raise ArgumentError(f"{self.name}: these inputs do not fit the graph: {error}") from None
         self._graph.check_inputs(types)
@@ -128,6 +133,13 @@ class _OpenModule(Module):
                 return sizes, f"{own} is {expected}, but it is {given} in the input {node.name!r}"
         return sizes, None
 
+    def _gives(self, outputs: Sequence[Parameter], types: Sequence[TensorType]) -> bool:
+        """Whether these are the outputs for those inputs. Users' operators check sizes without noting conditions."""
+        return (
+            not self._has_users_operators
+            or list(map(parameter_of, self._recipe_for(types, "").graph.results)) == outputs
+        )
+
     def _fall_back(self, types: Sequence[TensorType], problem: str) -> Module:
         """The module for sizes that this one's code does not serve. If they are illegal, it raises with `problem`."""
         own, narrowed = [node.type for node in self._graph.inputs_nodes], self._narrowed(types)
@@ -158,7 +170,7 @@ class _OpenModule(Module):
         ]
 
 
-class DynamicModule(_OpenModule):
+class DynamicModule(OpenModule):
     """One program, which takes the symbols' values as arguments."""
 
     def __init__(self, recipe: Recipe, compilation: GraphCompilation) -> None:
@@ -166,7 +178,6 @@ class DynamicModule(_OpenModule):
         self._compilation = compilation
         image = compilation.image
         self._loaded = image.load_code() if image.target.is_runnable else None
-        self._has_users_operators = any(node.operator.is_user_defined for node in self._graph.nodes.values())
 
     @property
     def compilation(self) -> GraphCompilation:
@@ -194,12 +205,10 @@ class DynamicModule(_OpenModule):
             actual = " and ".join(f"{name} is {sizes[name]}" for name in symbols)
             return self._fall_back(types, f"{node} needs {condition}, but {actual}")
         declared = zip(self._compilation.image.signature.inputs, graph.inputs_nodes, strict=True)
-        inputs = [_parameter(node, sizes, is_state=each.is_state) for each, node in declared]
-        outputs = [_parameter(node, sizes) for node in graph.results]
-        if self._has_users_operators:  # their own checks of sizes, in Python, have noted no conditions
-            actual_results = self._recipe_for(types, "").graph.results
-            if list(map(parameter_of, actual_results)) != outputs:
-                return self._for_types(types)
+        inputs = [parameter_at(node, sizes, is_state=each.is_state) for each, node in declared]
+        outputs = [parameter_at(node, sizes) for node in graph.results]
+        if not self._gives(outputs, types):
+            return self._for_types(types)
         failures = [_with_value(failure, sizes) for failure in code.artifact.failures]
         artifact = replace(code.artifact, shared_bytes=shared_bytes, worker_bytes=worker_bytes, failures=failures)
         return Executable(self.name, code, inputs, outputs, weights, sizes=values, artifact=artifact)
@@ -209,11 +218,11 @@ def _with_value(failure: Failure, sizes: Sizes) -> Failure:
     return failure[0], failure[1], "".join(str(substituted(OpenSize(size), sizes)) for size in failure[3:]) + failure[2]
 
 
-def _parameter(node: Node, sizes: Mapping[str, Dimension], *, is_state: bool = False) -> Parameter:
+def parameter_at(node: Node, sizes: Mapping[str, Dimension], *, is_state: bool = False) -> Parameter:
     return Parameter(node.name, as_dtype(node.type.dtype), substituted(node.type.shape, sizes), is_state=is_state)
 
 
-class SpecialisingModule(_OpenModule):
+class SpecialisingModule(OpenModule):
     """Compiles for each new set of sizes and dtypes, and keeps the recent ones."""
 
     def __init__(self, recipe: Recipe, reason: str) -> None:
@@ -231,7 +240,7 @@ class SpecialisingModule(_OpenModule):
         return self._for_types(types)
 
 
-class StagedModule(_OpenModule):
+class StagedModule(OpenModule):
     """Runs the graph's stages in turn. All are compiled beforehand, those of both branches too."""
 
     def __init__(self, recipe: Recipe) -> None:
@@ -278,6 +287,16 @@ class StagedModule(_OpenModule):
         return self._fall_back(types, problem) if problem else lambda inputs, out: self._run(inputs, out, dict(sizes))
 
     def _run(self, inputs: Sequence[Any], out: Any, sizes: Sizes) -> Any:
+        """Between stages all is on the host, so tensors on a GPU are copied from it, and the results back."""
+        gpu = self._recipe.device
+        if not isinstance(gpu, Gpu) or not any(map(is_on_gpu, inputs)):
+            return self._run_on_arrays(inputs, out, sizes)
+        if out is not None:
+            raise ArgumentError(f"{self.name}: a graph that has stages takes no `out` with tensors on a GPU")
+        results = self._run_on_arrays([gpu.download(each) if is_on_gpu(each) else each for each in inputs], None, sizes)
+        return tuple(map(gpu.upload, results)) if isinstance(results, tuple) else gpu.upload(results)
+
+    def _run_on_arrays(self, inputs: Sequence[Any], out: Any, sizes: Sizes) -> Any:
         arrays = [as_array(value, f"{self.name}: input {position}") for position, value in enumerate(inputs)]
         self._graph.check_inputs([ConstantTensorType(array.shape, array.dtype) for array in arrays])
         values = dict(zip(self._graph.inputs_nodes, arrays, strict=True))

@@ -4,6 +4,7 @@ import json
 import os
 import warnings
 from collections.abc import Callable, Mapping
+from typing import TypeVar
 
 from tilery.backends.compilation import structure
 from tilery.backends.size_options import SizeOptions
@@ -18,6 +19,7 @@ from tilery.support.target import Target
 from tilery.trials.conditions import Conditions
 from tilery.trials.records import Winner
 
+Found = TypeVar("Found")
 TunedPlans = Callable[[Graph, Target], Mapping[str, Tuned]]
 """What a tuner has found for the kernels of a graph of known sizes, by `Part.key`."""
 
@@ -35,15 +37,23 @@ def as_tuned(winners: Mapping[str, Winner]) -> dict[str, Tuned]:
 
 
 def stored_plans(graph: Graph, target: Target) -> dict[str, Tuned]:
-    if not _has_database():
-        return {}
+    return stored(graph, Conditions.of(target), _kernel_keys, as_tuned) if has_database() else {}
+
+
+def stored(
+    graph: Graph,
+    conditions: Conditions,
+    keys: Callable[[Graph], list[str]],
+    read: Callable[[Mapping[str, Winner]], dict[str, Found]],
+) -> dict[str, Found]:
+    """What `read` makes of the winners for the graph's keys. A database that cannot be used gives a warning."""
     with forks.postponed():
         from tilery.trials.database import Database  # most programs never need SQLite
 
     try:
-        return as_tuned(Database(config.tuning_database(), Conditions.of(target)).winners(_kernel_keys(graph)))
+        return read(Database(config.tuning_database(), conditions).winners(keys(graph)))
     except (TuningError, ScheduleError) as problem:
-        warnings.warn(f"{graph.name} gets its default schedules: {problem}", stacklevel=2)
+        warnings.warn(f"{graph.name} gets its default schedules: {problem}", stacklevel=3)
         return {}
 
 
@@ -59,7 +69,7 @@ def _kernel_keys(graph: Graph) -> list[str]:
 
 def tuned_at_hints(graph: Graph, sizes: SizeOptions, target: Target, find: TunedPlans) -> dict[str, Tuned]:
     """The tuned plans for a graph with open sizes: those of the same kernels at the likely sizes."""
-    if find is stored_plans and not _has_database():
+    if find is stored_plans and not has_database():
         return {}
     try:
         fixed = sizes.at_hints(graph)
@@ -77,5 +87,5 @@ def _form(part: Part) -> tuple[object, ...]:
     return part.kernel.node.uid, tuple(part.kernel.inlined_inputs), bool(part.kernel.consumers)
 
 
-def _has_database() -> bool:
+def has_database() -> bool:
     return os.path.exists(config.tuning_database())  # noqa: PTH110 (Path.exists raises if it may not look)

@@ -1,15 +1,17 @@
-"""Measures a module beside NumPy and beside the machine's peak."""
+"""Measures a module: on the CPU beside NumPy and the machine's peak, and on a GPU by the device's clock."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import partial
 from importlib import import_module, util
+from statistics import median
 from timeit import timeit
 
 import numpy as np
 import threadpoolctl
 
 from tilery.backends.module import Module
+from tilery.backends.triton.module import GpuModule
 from tilery.backends.validation import Reference, first_mismatch, random_inputs
 from tilery.cli.targets import NumpyVersion, Workload
 from tilery.codegen.loader.shared_runtime import get_num_threads
@@ -19,6 +21,7 @@ from tilery.support.errors import CompileError
 from tilery.tuning.roofline import arithmetic_probe, operation_count
 
 _PEERS = {"direct": "NumPy", "interpreter": "NumPy interpreter", "onnxruntime": "ONNX Runtime"}
+_MOST_QUEUED_CALLS = 20
 _MODEL_TOLERANCE = 1e-3
 """Of an output's largest value; for a narrow float, its square root."""
 
@@ -37,14 +40,51 @@ class Measurement:
     speedup_over_numpy: float
 
 
+@dataclass(frozen=True)
+class GpuMeasurement:
+    gpu: str
+    seconds: float
+    """Of the device, for one of many calls in a row."""
+    gflops: float
+    latency_seconds: float
+    """From a call on tensors that are on the GPU until its results are ready."""
+
+    def text(self, target: str) -> str:
+        return (
+            f"{target} on {self.gpu}; the result is checked\n"
+            f"{'on the device':<18}{self.seconds * 1e3:10.4f} ms {self.gflops:8.1f} GFLOP/s\n"
+            f"{'call and wait':<18}{self.latency_seconds * 1e3:10.4f} ms"
+        )
+
+
+def measure_on_gpu(workload: Workload, module: GpuModule, rounds: int) -> GpuMeasurement:
+    gpu, executable = module.gpu, module.executable_for(None)
+    inputs = random_inputs(executable.inputs, for_model=workload.graph.is_model)
+    _check({"triton": module}, inputs, _peer(workload)[1])
+    launch = partial(executable.on_tensors, list(map(gpu.upload, inputs)))
+
+    def call_and_wait() -> None:
+        launch()
+        gpu.synchronise()
+
+    latency = race({"call": call_and_wait}, rounds).seconds("call")
+    calls = max(1, min(_MOST_QUEUED_CALLS, int(0.01 / latency)))
+    seconds = median(gpu.seconds(lambda: [launch() for _ in range(calls)]) for _ in range(rounds)) / calls
+    return GpuMeasurement(gpu.model, seconds, operation_count(workload.graph.nodes.values()) / 1e9 / seconds, latency)
+
+
+def _check(modules: Mapping[str, Module], inputs: list[Array], peer: NumpyVersion) -> None:
+    for name, module in modules.items():
+        if problem := _mismatch(module, inputs, peer):
+            raise CompileError(f"the result of the {name} back end is wrong: {problem}")
+
+
 def measure(workload: Workload, modules: Mapping[str, Module], rounds: int) -> dict[str, Measurement]:
     """By back end. It checks each module first: a wrong result has no speed."""
     static = next(iter(modules.values())).specialised()
     inputs = random_inputs(static.executable.inputs, for_model=workload.graph.is_model)
     method, numpy = _peer(workload)
-    for name, module in modules.items():
-        if problem := _mismatch(module, inputs, numpy):
-            raise CompileError(f"the result of the {name} back end is wrong: {problem}")
+    _check(modules, inputs, numpy)
     target, threads = static.compilation.target, get_num_threads()
     peak, peak_operations = arithmetic_probe(
         target, FLOAT64 if static.executable.outputs[0].dtype is FLOAT64 else FLOAT32

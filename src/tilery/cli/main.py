@@ -13,17 +13,19 @@ import typer
 from tilery.arrays.files import open_contents
 from tilery.backends.backend import Backend, backend_named
 from tilery.backends.compilation import parameter_of
-from tilery.backends.compiling import compile_with
+from tilery.backends.compiling import backend_for, compile_with
 from tilery.backends.module import Module
+from tilery.backends.triton.module import GpuModule
 from tilery.backends.validation import random_inputs
 from tilery.cli import hardware, inspection
 from tilery.cli.arrays import output_files, read_inputs, write_outputs
-from tilery.cli.bench import measure, report_text
+from tilery.cli.bench import measure, measure_on_gpu, report_text
 from tilery.cli.profiling import profile, profile_text
 from tilery.cli.targets import FORMS, Workload, open_sizes, workload
 from tilery.cli.tuning import fastest_sample_text, result_text, showing_progress
 from tilery.codegen.loader.shared_runtime import set_num_threads
 from tilery.codegen.registry import BACKENDS
+from tilery.runtime.devices import as_device
 from tilery.schedule import DescriptSpace
 from tilery.schedule.scheduler import Schedule
 from tilery.support import config
@@ -53,6 +55,11 @@ ScheduleFile = Annotated[
 ]
 Threads = Annotated[int | None, typer.Option("--threads", "-t", help="Instead of TILERY_NUM_THREADS, or every core.")]
 BackendName = Annotated[str, typer.Option("--backend", help=f"One of {', '.join(BACKENDS)}.")]
+BackendForDevice = Annotated[
+    str | None, typer.Option("--backend", help=f"One of {', '.join(BACKENDS)}; by default triton for a GPU, else llvm.")
+]
+DeviceName = Annotated[str, typer.Option("--device", help="cpu, or a GPU such as cuda or cuda:1.")]
+Tf32 = Annotated[bool, typer.Option("--tf32", help="Let a GPU round the operands of float32 products to TF32.")]
 Shapes = Annotated[
     list[str] | None, typer.Option("--shape", help="For a model: INPUT=1x3x224x224, or SYMBOL=8. It may be repeated.")
 ]
@@ -87,14 +94,17 @@ def run(
     shapes: Shapes = None,
     schedule: ScheduleFile = None,
     threads: Threads = None,
-    backend: BackendName = "llvm",
+    backend: BackendForDevice = None,
+    device: DeviceName = "cpu",
+    tf32: Tf32 = False,
 ) -> None:
     """Run on arrays, and print or save the outputs."""
-    graph = (workload(target, shapes or ()) if inputs else _sized_workload(target, shapes)).graph
+    kind = _backend(backend, device, takes_npu=False)
+    graph = (_workload if inputs else _sized_workload)(target, shapes, kind).graph
     graph = graph.without_state()  # no input file changes: each state's new value is a further output
     out = out and output_files(graph, out)
     arrays = read_inputs(graph, inputs) if inputs else []
-    module = _compile(backend_named(backend)(graph), schedule, threads)
+    module = _compile(kind(graph), schedule, threads, device=device, tf32=tf32)
     if not inputs:
         parameters = list(map(parameter_of, module.specialised().graph.inputs_nodes))
         arrays = random_inputs(parameters, for_model=graph.is_model)
@@ -118,25 +128,40 @@ def bench(
     shapes: Shapes = None,
     schedule: ScheduleFile = None,
     threads: Threads = None,
-    backends: Annotated[str, typer.Option("--backend", help=f"One or more of {','.join(BACKENDS)}.")] = "llvm",
+    backends: Annotated[str | None, typer.Option("--backend", help=f"One or more of {','.join(BACKENDS)}.")] = None,
     untuned: Untuned = False,
+    device: DeviceName = "cpu",
+    tf32: Tf32 = False,
 ) -> None:
-    """Check and time, beside NumPy and the machine's measured FMA peak."""
-    work, names = _sized_workload(target, shapes), [name.strip() for name in backends.split(",")]
-    chosen = {name: backend_named(name)(work.graph) for name in names}
-    tuned = not untuned and len(chosen) == 1  # back ends are compared on one schedule
-    modules = {name: _compile(backend, schedule, threads, tuned=tuned) for name, backend in chosen.items()}
-    results, first = measure(work, modules, rounds), modules[names[0]].specialised()
+    """Check and time, on the CPU beside NumPy and the machine's measured FMA peak."""
+    names = [name.strip() for name in backends.split(",")] if backends is not None else [None]
+    kinds = [_backend(name, device, takes_npu=False) for name in names]
+    if len(kinds) > 1 and any(kind.name == "triton" for kind in kinds):
+        raise ArgumentError("bench: the triton back end has a clock of its own, so it is timed alone")
+    work = _sized_workload(target, shapes, kinds[0])
+    tuned = not untuned and len(set(kinds)) == 1  # back ends are compared on one schedule
+    modules = {
+        kind.name: _compile(kind(work.graph), schedule, threads, tuned=tuned, device=device, tf32=tf32)
+        for kind in kinds
+    }
+    if isinstance(first := modules[kinds[0].name].specialised(), GpuModule):
+        measured = measure_on_gpu(work, first, rounds)
+        text, report = measured.text(target), {"target": target, **asdict(measured)}
+    else:
+        results = measure(work, modules, rounds)
+        described = {name: asdict(result) for name, result in results.items()}
+        text, report = (
+            report_text(target, results),
+            {"target": target, **described[kinds[0].name], "backends": described},
+        )
     layers = (
         profile(first, random_inputs(first.executable.inputs, for_model=work.graph.is_model), rounds)
         if by_layer
         else []
     )
     if not as_json:
-        _say(report_text(target, results) + (f"\n\n{profile_text(layers)}" if by_layer else ""))
+        _say(text + (f"\n\n{profile_text(layers)}" if by_layer else ""))
         return
-    described = {name: asdict(result) for name, result in results.items()}
-    report = {"target": target, **described[names[0]], "backends": described}
     _say(json.dumps(report | ({"layers": list(map(asdict, layers))} if by_layer else {})))
 
 
@@ -155,11 +180,17 @@ def tune(
     node: Annotated[str | None, typer.Option(help="The node that the spec is for; by default the output.")] = None,
     shapes: Shapes = None,
     threads: Threads = None,
+    backend: BackendForDevice = None,
+    device: DeviceName = "cpu",
+    tf32: Tf32 = False,
 ) -> None:
     """Search for faster schedules, which the other commands and tilery.compile then use."""
     if node is not None and spec is None:
         raise ArgumentError("--node says which node a --space is for, so it needs one")
-    graph = _sized_workload(target, shapes).graph
+    kind = _backend(backend, device, takes_npu=False)
+    if kind.name == "triton" and (out or plot or ray or spec):
+        raise ArgumentError("--out, --plot, --ray and --space are for the CPU; a GPU's tilings stay in the database")
+    graph = _sized_workload(target, shapes, kind).graph
     space = None if spec is None else DescriptSpace(graph, spec.read_bytes(), node=node)
     if threads is not None:
         set_num_threads(threads)
@@ -172,8 +203,9 @@ def tune(
             for node, reason in executor.left_out.items() if executor else ():
                 _say(f"node {node[:8]} is not used: {reason}", error=True)
             result = tuner.tune(
-                graph, trials, seconds, seed, database, executor, search=search, on_trial=on_trial, space=space
-            )
+                graph, trials, seconds, seed, database, executor,
+                search=search, on_trial=on_trial, space=space, backend=kind.name, device=device, tf32=tf32,
+            )  # fmt: skip
     except KeyboardInterrupt:
         _say("stopped. The trials are kept: run it again to go on, or with --trials 0 to choose among them", error=True)
         raise typer.Exit(130) from None
@@ -191,20 +223,26 @@ def explain(
     target: TargetName,
     asm: Annotated[bool, typer.Option("--asm", help="Also print the assembly.")] = False,
     cpu: CpuName = "native",
-    device: Annotated[str, typer.Option(help="An NPU, whose memories the buffers must fit.")] = "cpu",
+    device: Annotated[
+        str, typer.Option(help="A GPU such as cuda, or an NPU, whose memories the buffers must fit.")
+    ] = "cpu",
     shapes: Shapes = None,
     schedule: ScheduleFile = None,
     threads: Threads = None,
-    backend: BackendName = "llvm",
+    backend: BackendForDevice = None,
     untuned: Untuned = False,
+    tf32: Tf32 = False,
 ) -> None:
-    """Show each kernel's loops, registers, scratch and tails, and why anything is not vectorised or fused."""
-    graph, kind = workload(target, shapes or ()).graph, backend_named(backend)
+    """Show each kernel's loops, registers, scratch and tails, and why anything is not vectorised or fused.
+
+    For a GPU it shows each launch, with its Triton source.
+    """
+    graph = _workload(target, shapes, kind := _backend(backend, device, takes_npu=True)).graph
     if reason := graph.why_specialised:
         _say(f"it is compiled for each new set of sizes, because of this:\n  {reason}", error=True)
-    if reason or schedule or kind.translator or device != "cpu":
-        graph = _sized_workload(target, shapes).graph
-    module = _compile(kind(graph), schedule, threads, tuned=not untuned, cpu=cpu, device=device)
+    if reason or schedule or kind.translator or as_device(device).memory:
+        graph = _sized_workload(target, shapes, kind).graph
+    module = _compile(kind(graph), schedule, threads, tuned=not untuned, cpu=cpu, device=device, tf32=tf32)
     _say(module.explain() + (f"\n\n{module.assembly()}" if asm else ""))
 
 
@@ -257,18 +295,30 @@ def inspect(
 
 @app.command()
 def devices(as_json: AsJson = False) -> None:
-    """List this CPU as it was detected, and the NPUs that can be emulated."""
+    """List this CPU as it was detected, the GPUs, and the NPUs that can be emulated."""
     _say(json.dumps(hardware.report()) if as_json else hardware.text())
 
 
-def _sized_workload(target: str, shapes: list[str] | None) -> Workload:
+def _backend(name: str | None, device: str, *, takes_npu: bool) -> type[Backend]:
+    """It fails for a missing GPU before a large model is read."""
+    if (found := as_device(device)).memory and not takes_npu:
+        raise ArgumentError(f"--device is cpu or a GPU here; {found.name} is emulated, and only explain takes it")
+    return backend_named(name or backend_for(found))
+
+
+def _workload(target: str, shapes: list[str] | None, backend: type[Backend]) -> Workload:
+    """Tensor cores do a direct convolution faster than Winograd's."""
+    return workload(target, shapes or (), uses_winograd=backend.name != "triton")
+
+
+def _sized_workload(target: str, shapes: list[str] | None, backend: type[Backend]) -> Workload:
     """The target, with 1 for each size that a model leaves open."""
-    work = workload(target, shapes or ())
+    work = _workload(target, shapes, backend)
     if not work.graph.is_model or not (assumed := [f"{name}=1" for name in open_sizes(work.graph)]):
         return work
     _say(f"assuming {', '.join(assumed)}; --shape sets other sizes", error=True)
     try:
-        return workload(target, [*(shapes or ()), *assumed])
+        return _workload(target, [*(shapes or ()), *assumed], backend)
     except UnsupportedModelError:
         raise
     except GraphError as problem:

@@ -1,4 +1,4 @@
-"""Times each layer of a module, inside its one native call."""
+"""Times each layer of a module, while the others run around it."""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -7,7 +7,9 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from tilery.backends.module import Module
+from tilery.backends.triton.module import GpuModule
 from tilery.support.dtypes import Array
+from tilery.tuning.platforms import native_layer_timer
 
 
 @dataclass(frozen=True)
@@ -20,17 +22,20 @@ class Layer:
 
 
 def profile(module: Module, inputs: Sequence[Array], rounds: int) -> list[Layer]:
-    compilation = replace(module.compilation, is_profiled=True)
-    executable = compilation.image.load()
-    laps = np.median([executable.call(tuple(inputs), None)[-1][1:] for _ in range(rounds + 1)][1:], axis=0)
+    if isinstance(module, GpuModule):
+        kernels, timer = module.program.layers, module.executable_for(inputs).layer_seconds
+    else:
+        compilation = replace(module.compilation, is_profiled=True)
+        kernels, timer = list(compilation.lowered.layers), native_layer_timer(compilation.image)
+    laps = np.median([timer(inputs) for _ in range(rounds + 1)][1:], axis=0)
     return [
         Layer(
             kernel.node.name,
             [node.operator.name for node in (kernel.node, *kernel.producers, *kernel.consumers)],
             [int(size) for size in kernel.output.shape],  # type: ignore[arg-type]
-            float(nanoseconds) * 1e-9,
+            float(seconds),
         )
-        for kernel, nanoseconds in zip(compilation.lowered.layers, laps, strict=True)
+        for kernel, seconds in zip(kernels, laps, strict=True)
     ]
 
 

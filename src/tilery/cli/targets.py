@@ -90,11 +90,11 @@ FORMS = ", ".join(
 )
 
 
-def workload(target: str, shapes: Sequence[str] = ()) -> Workload:
+def workload(target: str, shapes: Sequence[str] = (), *, uses_winograd: bool = True) -> Workload:
     """Each of `shapes` is such as pixels=1x3x224x224, or batch=8."""
     name, _, rest = target.partition(":")
     if Path(target).suffix.lower() == ".onnx":
-        return Workload(from_onnx(target, dict(map(_named_shape, shapes))), model_file=target)
+        return Workload(from_onnx(target, dict(map(_named_shape, shapes)), winograd=uses_winograd), model_file=target)
     if shapes:
         raise ArgumentError("--shape is for an .onnx file")
     if Path(target).exists():

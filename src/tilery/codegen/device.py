@@ -1,7 +1,7 @@
 """Devices: the places where tensors live and compiled code runs.
 
 A `Target` is the instruction set that code is generated for. A `Device` is all the rest that differs between the CPU
-and an accelerator. The NPU's is in `tilery.runtime.devices`.
+and an accelerator. The NPU's is in `tilery.runtime.devices`, and the GPU's in `tilery.runtime.gpu`.
 """
 
 from abc import ABC, abstractmethod
@@ -36,13 +36,13 @@ class Device(ABC):
     def memory(self) -> Mapping[str, int]:
         """The bytes that a core can use of each on-chip memory. Buffers that a program places there must fit."""
 
-    @abstractmethod
     def resident(self, tensors: Sequence[Any], written: Sequence[int]) -> AbstractContextManager[None]:
         """Brings tensors into its memory for one launch, which writes those at the positions `written`."""
+        return nullcontext()
 
-    @abstractmethod
     def module_call(self, image: Image, executable: Executable) -> ModuleCall:
-        """How a compiled graph is launched on it. `executable` is the loaded image."""
+        """How a graph's machine code for this CPU is launched. `executable` is the loaded image."""
+        return executable.call
 
 
 @dataclass(frozen=True)
@@ -59,12 +59,6 @@ class Cpu(Device):
     @property
     def memory(self) -> Mapping[str, int]:
         return {}
-
-    def resident(self, tensors: Sequence[Any], written: Sequence[int]) -> AbstractContextManager[None]:
-        return nullcontext()
-
-    def module_call(self, image: Image, executable: Executable) -> ModuleCall:
-        return executable.call
 
 
 CPU = Cpu()

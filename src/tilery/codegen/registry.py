@@ -13,6 +13,8 @@ class BackendEntry:
     """What turns its flat IR into object files."""
     schedules_loops: bool = False
     """Whether another compiler makes its loops, from a graph's kernels. It then takes no tile kernel."""
+    prints_triton: bool = False
+    """Whether its kernels are for a GPU. Its generator then serves only the operators that are left to the host."""
 
 
 BACKENDS = {
@@ -20,8 +22,14 @@ BACKENDS = {
     "c": BackendEntry(C),
     "tvm": BackendEntry(LLVM, schedules_loops=True),
     "mlir": BackendEntry(LLVM, schedules_loops=True),
+    "triton": BackendEntry(LLVM, prints_triton=True),
 }
 """Each has a module of the same name in `tilery.backends`, with the class that users see."""
 
-LOOP_IR_BACKENDS = tuple(name for name, entry in BACKENDS.items() if not entry.schedules_loops)
+CPU_BACKENDS = tuple(name for name, entry in BACKENDS.items() if not entry.prints_triton)
+
+TILE_BACKENDS = tuple(name for name, entry in BACKENDS.items() if not entry.schedules_loops)
+"""Those that compile tile kernels."""
+
+LOOP_IR_BACKENDS = tuple(name for name in CPU_BACKENDS if name in TILE_BACKENDS)
 """Those that take finished loops, and so compile any program."""

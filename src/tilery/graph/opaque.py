@@ -6,7 +6,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from tilery.codegen.device import Device
+from tilery.codegen.triton.targets import GpuTarget
 from tilery.graph.operator import Definition, Operator
+from tilery.graph.parallel_steps import ParallelStep
 from tilery.ir import build
 from tilery.ir.compute.definition import Compute, axes_over
 from tilery.ir.expressions import Buffer, Size
@@ -65,6 +67,12 @@ class OpaqueOperator(Operator, ABC):
     @abstractmethod
     def body(self, inputs: Sequence[Buffer], outputs: Sequence[Buffer], context: LoweringContext) -> OpaqueBody:
         """Lowers it to a function that reads `inputs` and writes every element of `outputs`."""
+
+    def parallel_steps(
+        self, inputs: Sequence[Buffer], outputs: Sequence[Buffer], target: GpuTarget
+    ) -> Sequence[ParallelStep] | None:
+        """The same work for a GPU. With None, its operands are copied to the host and `body` runs there."""
+        return None
 
 
 class LoopOperator(OpaqueOperator, ABC):

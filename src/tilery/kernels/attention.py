@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
+from tilery.codegen.triton.targets import GpuTarget
 from tilery.graph.builder import Value, apply
 from tilery.graph.conditions import holds
 from tilery.graph.expansion import ExpandingOperator, Outputs
@@ -18,14 +19,15 @@ from tilery.graph.ops.indices import check_index_dtype, source_of
 from tilery.graph.ops.movement import broadcast_to, swapaxes
 from tilery.graph.ops.reduction import extreme_or_identity, sum_
 from tilery.graph.ops.spans import checked_lengths
+from tilery.graph.parallel_steps import Launches
 from tilery.graph.types import TensorType, buffer_for, type_of
 from tilery.ir import build
 from tilery.ir.expressions import Buffer, Size, plain, product
-from tilery.kernels import flash_attention, flash_decoding
+from tilery.kernels import flash_attention, flash_decoding, gpu_attention
 from tilery.kernels.attention_tiles import Operands
 from tilery.support.dtypes import BOOL, FLOAT32, INT64
 from tilery.support.errors import GraphError
-from tilery.tile.launching.operators import TileOperator
+from tilery.tile.launching.operators import TileOperator, has_results
 from tilery.tile.launching.placeholders import RunTimeSize, formula_of
 
 _TILE_LIMITS = ((64, 192), (64, 64), (32, 32), (16, 16), (8, 8))
@@ -121,12 +123,24 @@ class _Attention(TileOperator, ExpandingOperator):
         decodes = not isinstance(few, int) or few > 0
         *inputs, out = tensors[:-1] if decodes or self._gives_logsumexp else tensors
         operands, many = Operands(*self._split(inputs), out), q.shape[-2] - few
-        group = q.shape[-3] // k.shape[-3] if self._is_grouped else 1
-        options = group, most, q.shape[-1] ** -0.5 if self._scale is None else self._scale, self._is_causal
+        group, scale = self._group_and_scale(q, k)
+        options = group, most, scale, self._is_causal
         if decodes:
             flash_decoding.launch(operands, tensors[-1], few, *options)
         if not isinstance(many, int) or many > 0:
             flash_attention.launch(operands, tensors[-1] if self._gives_logsumexp else None, many, *options)
+
+    def _group_and_scale(self, q: Any, k: Any) -> tuple[Any, float]:
+        group = q.shape[-3] // k.shape[-3] if self._is_grouped else 1
+        return group, q.shape[-1] ** -0.5 if self._scale is None else self._scale
+
+    def parallel_steps(self, inputs: Sequence[Buffer], outputs: Sequence[Buffer], target: GpuTarget) -> list[Launches]:
+        def launch(*tensors: Any) -> None:
+            out, logsumexp = (*tensors[len(inputs) :], None)[:2]
+            operands = Operands(*self._split(tensors[: len(inputs)]), out)
+            gpu_attention.launch(operands, logsumexp, *self._group_and_scale(*tensors[:2]), self._is_causal, target)
+
+        return [Launches(launch, inputs, outputs, when=has_results(outputs))]
 
     def steps(self, *operands: Value) -> Outputs | None:
         """A tile holds whole rows of q, k and v. If their lengths are open, it is two matrix products instead."""

@@ -5,26 +5,30 @@ the gradients of all the queries in memory. So it needs no atomics.
 """
 
 import math
+from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
 from tilery import tile
+from tilery.codegen.triton.targets import GpuTarget
 from tilery.graph.builder import Value, apply
 from tilery.graph.operator import Operator, register
 from tilery.graph.ops import checks
 from tilery.graph.ops.composition import composite, dtype_of, typed, widened, with_dtype
 from tilery.graph.ops.reduction import sum_
+from tilery.graph.parallel_steps import Launches
 from tilery.graph.types import TensorType, buffer_for
+from tilery.ir.expressions import Buffer
 from tilery.kernels.attention import repeats_to
 from tilery.kernels.attention_tiles import batch_address, is_long, load, masked
 from tilery.schedule.defaults.sketch import even_block
 from tilery.support.dtypes import BOOL
 from tilery.support.errors import GraphError
 from tilery.tile import ConstExpr
-from tilery.tile.launching.operators import TileOperator
+from tilery.tile.launching.operators import TileOperator, has_results
 
 _TILE_LIMITS = (64, 32, 16)
-"""The most queries, and keys, in a tile. The first suits a CPU; the others are for chips with less room."""
+"""The most queries, and keys, in a tile. The first suits a CPU; the others are for chips with less room, and GPUs."""
 
 
 @tile.jit
@@ -83,12 +87,12 @@ def _gradients(
         tile.copy_out(value_sums, for_v, [key, 0])
 
 
-def _launch(most: int, scale: float | None, causal: bool, *tensors: Any) -> None:
+def _launch(most: int, scale: float | None, causal: bool, *tensors: Any, **hints: int) -> None:
     (_, q, _, v), mask = tensors[:4], tensors[6] if len(tensors) > 9 else None
     count, keys = (even_block(max(1, n), most, 16) if isinstance(n, int) else most for n in (q.shape[-2], v.shape[-2]))
     shapes = q.shape, v.shape[-2:], None if mask is None else (1, 1, *mask.shape)[-max(2, mask.ndim) :]
     factor = q.shape[-1] ** -0.5 if scale is None else scale
-    _gradients[math.prod(q.shape[:-2])](*tensors[:6], mask, *tensors[-3:], shapes, count, keys, factor, causal)
+    _gradients[math.prod(q.shape[:-2])](*tensors[:6], mask, *tensors[-3:], shapes, count, keys, factor, causal, **hints)
 
 
 def _output_types(*types: TensorType) -> tuple[TensorType, ...]:
@@ -113,7 +117,13 @@ def _operator(scale: Any = None, causal: Any = False) -> Operator:
     factor, is_causal = None if scale is None else float(checks.number(scale, "scale")), checks.flag(causal, "causal")
     choices = [partial(_launch, most, factor, is_causal) for most in _TILE_LIMITS]
     attrs = {"scale": factor, "causal": is_causal}
-    return TileOperator("attention_gradient", attrs, _output_types, choices, is_built_in=True, outputs=3)
+
+    def for_gpu(inputs: Sequence[Buffer], outputs: Sequence[Buffer], target: GpuTarget) -> list[Launches]:
+        return [Launches(partial(choices[-1], num_warps=8), inputs, outputs, when=has_results(outputs))]
+
+    return TileOperator(
+        "attention_gradient", attrs, _output_types, choices, is_built_in=True, outputs=3, for_gpu=for_gpu
+    )
 
 
 @composite

@@ -5,22 +5,28 @@ statistics, and one to write the result.
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
 from tilery import tile
+from tilery.codegen.triton.targets import GpuTarget
 from tilery.graph.builder import apply
 from tilery.graph.operator import Operator, register
 from tilery.graph.ops import checks
 from tilery.graph.ops.movement import transpose
+from tilery.graph.parallel_steps import Launches
 from tilery.graph.sizes import size_of
 from tilery.graph.types import TensorType
+from tilery.ir.expressions import Buffer
+from tilery.ir.hints import estimate
 from tilery.support.dtypes import as_dtype
 from tilery.support.errors import GraphError
 from tilery.tile import ConstExpr
+from tilery.tile.gpu.layout import padded
 from tilery.tile.language.reductions import PIVOT_ELEMENTS
-from tilery.tile.launching.operators import TileOperator
+from tilery.tile.launching.operators import TileOperator, has_results
+from tilery.tile.launching.placeholders import formula_of
 
 _TILE_ELEMENTS = (8192, 2048, 512)
 """The longest row that is one tile. The first suits a CPU's L1; the others are for chips with less room."""
@@ -28,6 +34,8 @@ _BLOCK_ELEMENTS = 16384
 """The least work that is worth a block of its own."""
 _OPEN_PART = 128
 """A row of open length is read this many elements at a time, so that a short one wastes little."""
+_GPU_TILE, _GPU_ROW_BYTES = 2048, 1 << 16
+"""On a GPU: the elements of short rows that make a block, and the longest row that its registers hold."""
 
 
 @tile.jit
@@ -47,6 +55,15 @@ def _affine(values: Any, gamma: Any, beta: Any, start: Any, width: Any) -> Any:
 
 
 @tile.jit
+def _normalised(values: Any, kind: str, epsilon: Any) -> Any:
+    if kind == "softmax":
+        return tile.softmax(values)
+    if kind == "rms_norm":
+        return tile.rms_norm(values, 1, epsilon)
+    return tile.layer_norm(values, 1, -0.0, epsilon)[0]  # unlike 0.0, adding -0.0 is compiled to nothing
+
+
+@tile.jit
 def _short_rows(
     x_ptr: Any,
     gamma: Any,
@@ -63,13 +80,19 @@ def _short_rows(
     share = tile.ceildiv(tile.ceildiv(rows, height), tile.block_num()) * height
     for row in range(tile.block_idx() * share, min(rows, (tile.block_idx() + 1) * share), height):
         values = _wide(tile.copy_in(x, [row * width], [height * width])).reshape(height, width)
-        if kind == "softmax":
-            values = tile.softmax(values)
-        elif kind == "rms_norm":
-            values = tile.rms_norm(values, 1, epsilon)
-        else:
-            values = tile.layer_norm(values, 1, -0.0, epsilon)[0]  # unlike 0.0, adding -0.0 is compiled to nothing
-        tile.copy_out(_affine(values, gamma, beta, 0, width).ravel(), out, [row * width])
+        tile.copy_out(_affine(_normalised(values, kind, epsilon), gamma, beta, 0, width).ravel(), out, [row * width])
+
+
+@tile.jit(portable=False)
+def _rows_on_gpu(
+    x_ptr: Any, gamma: Any, beta: Any, out_ptr: Any, rows: int, width: ConstExpr[int], height: ConstExpr[int],
+    kind: str, epsilon: float,
+) -> None:  # fmt: skip
+    """A block has one tile of whole rows, which stays in its registers."""
+    x, out = tile.global_tensor(x_ptr, [rows, width]), tile.global_tensor(out_ptr, [rows, width])
+    values = _wide(tile.copy_in(x, [tile.block_idx() * height, 0], [height, width]))
+    result = _affine(_normalised(values, kind, epsilon), gamma, beta, 0, width)
+    tile.copy_out(result, out, [tile.block_idx() * height, 0])
 
 
 @tile.jit
@@ -128,9 +151,25 @@ def _long_row(x: Any, gamma: Any, beta: Any, out: Any, width: Any, size: Any, ki
         )
 
 
-def _launch(kind: str, epsilon: float, given: tuple[bool, bool], elements: int, x: Any, *rest: Any) -> None:
+def _weights_and_output(given: tuple[bool, bool], rest: Sequence[Any]) -> tuple[Any, Any, Any]:
     *weights, out = rest
     gamma, beta = (weights.pop(0) if is_given else None for is_given in given)
+    return gamma, beta, out
+
+
+def _launch_on_gpu(kind: str, epsilon: float, given: tuple[bool, bool], target: GpuTarget, x: Any, *rest: Any) -> None:
+    tensors, rows, width = (x, *_weights_and_output(given, rest)), math.prod(x.shape[:-1]), x.shape[-1]
+    if not isinstance(width, int) or width * max(4, x.dtype.itemsize) > _GPU_ROW_BYTES:
+        size = min(padded(max(_OPEN_PART, estimate(formula_of(width)))), _GPU_ROW_BYTES // 16)
+        _long_rows[rows](*tensors, rows, width, size, kind, epsilon)
+        return
+    height = min(max(1, _GPU_TILE // padded(width)), padded(estimate(formula_of(rows)) // target.multiprocessors))
+    warps = max(1, min(height * padded(width) * max(4, x.dtype.itemsize) // 2048, 16))
+    _rows_on_gpu[tile.ceildiv(rows, height)](*tensors, rows, width, height, kind, epsilon, num_warps=warps)
+
+
+def _launch(kind: str, epsilon: float, given: tuple[bool, bool], elements: int, x: Any, *rest: Any) -> None:
+    gamma, beta, out = _weights_and_output(given, rest)
     width = x.shape[-1]
     rows = math.prod(x.shape[:-1])
     if not isinstance(width, int):
@@ -164,7 +203,13 @@ def _operator(kind: str, attrs: dict[str, Any], epsilon: float, given: tuple[boo
     choices: list[Callable[..., None]] = [
         partial(_launch, kind, epsilon, given, elements) for elements in _TILE_ELEMENTS
     ]
-    return TileOperator(kind, attrs, output_type, choices, is_built_in=True)
+
+    def for_gpu(inputs: Sequence[Buffer], outputs: Sequence[Buffer], target: GpuTarget) -> list[Launches]:
+        return [
+            Launches(partial(_launch_on_gpu, kind, epsilon, given, target), inputs, outputs, when=has_results(outputs))
+        ]
+
+    return TileOperator(kind, attrs, output_type, choices, is_built_in=True, for_gpu=for_gpu)
 
 
 @register("softmax")

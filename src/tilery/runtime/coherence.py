@@ -43,7 +43,7 @@ class Storage:
         self.nbytes, self.transport, self.stats = nbytes, transport, TransferStats()
         self.version = 0
         """Rises whenever a range changes its holder."""
-        self.needs_checks = self._is_checked = transport is not None and config.checks_writes()
+        self.needs_checks = self._is_checked = transport is not None and config.checks_eagerly()
         """Whether `check` can fail."""
         self._host: Array | None = None
         self._held, self._current = Ranges(), Ranges()

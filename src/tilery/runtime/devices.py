@@ -13,6 +13,8 @@ from tilery.codegen.loader.executable import Executable
 from tilery.codegen.loader.image import Image
 from tilery.codegen.registry import LOOP_IR_BACKENDS
 from tilery.runtime.coherence import bring_to_device, mark_written
+from tilery.runtime.gpu.cuda import gpu_named, is_gpu_name
+from tilery.runtime.gpu.device import Gpu
 from tilery.runtime.instructions import Launch
 from tilery.runtime.sequencer import Sequencer, single_launch
 from tilery.runtime.tensors import NpuTensor
@@ -126,10 +128,14 @@ def as_device(device: Any) -> Device:
         return device
     if isinstance(device, _Shorthand):
         return as_device(device())
+    if type(device).__module__ == "torch" and hasattr(device, "index"):
+        return as_device(str(device))
     if not isinstance(device, str | None):
         raise ArgumentError(f"expected a Device or its name, got {brief(device)}")
     if device is None or device == "cpu":
         return CPU
+    if is_gpu_name(device):
+        return gpu_named(device)
     return (_current or DEFAULT_DEVICE) if device == "npu" else from_name(device)
 
 
@@ -137,6 +143,8 @@ def set_current_device(device: NpuDevice | str | None) -> None:
     """Chooses what "npu" means in this process. None undoes that."""
     global _current
     chosen = as_device(device)
+    if isinstance(chosen, Gpu):
+        raise ArgumentError("set_current_device chooses an NPU; a kernel runs on a GPU when its tensors are there")
     _current = chosen if isinstance(chosen, NpuDevice) else None
 
 

@@ -13,7 +13,7 @@ from tilery.graph.graph import Graph
 from tilery.graph.node import Node
 from tilery.graph.sizes import Dimension, dimension_of
 from tilery.schedule.files import plan_document, replay
-from tilery.schedule.lowering.graph import default_plans, lower_graph
+from tilery.schedule.lowering.graph import default_plans
 from tilery.schedule.lowering.translation import Translator
 from tilery.schedule.nest.draft import Draft, own_compute
 from tilery.schedule.nest.printer import nest_text
@@ -39,6 +39,10 @@ class Schedulable(Protocol):
 
     @property
     def translator(self) -> Translator | None: ...
+
+    def check_plan(self, plan: Plan) -> None: ...
+
+    def check_plans(self, plans: Mapping[str, Plan]) -> None: ...
 
 
 class Scheduler(Primitives):
@@ -108,8 +112,7 @@ class Scheduler(Primitives):
             raise ScheduleError(
                 f"{node.name!r} has no dimensions yet: give the graph's inputs types, or call its forward_types"
             )
-        if self._backend.translator is not None:
-            self._backend.translator.check(plan)
+        self._backend.check_plan(plan)
         return Draft(node, own_compute(node), plan)
 
     def _node_named(self, name: str) -> Node:
@@ -195,7 +198,7 @@ class Schedule:
     def check(self) -> None:
         """Raises for mistakes that only the whole schedule shows. With open sizes, some wait for a call."""
         if self.graph.is_static and self.plans:
-            lower_graph(self.graph, self.plans, target_for(), translator=self._scheduler.backend.translator)
+            self._scheduler.backend.check_plans(self.plans)
         else:
             self._nests()
 

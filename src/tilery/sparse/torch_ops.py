@@ -1,8 +1,10 @@
 """The sparse primitives as torch custom operators, each with a fake implementation that gives only its shapes."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -10,11 +12,17 @@ from tilery.arrays.interchange import as_array
 from tilery.kernels.sparse import pointers, scatters, segments
 from tilery.kernels.sparse.edge_dots import edge_dots as dots_kernel
 from tilery.sparse.adapters import torch_view
-from tilery.support.dtypes import Array
 from tilery.support.errors import ArgumentError
+from tilery.support.forks import import_module
 
 
-def _operator(name: str, schema: str, kernel: Callable[..., Any], fake: Callable[..., Any]) -> Any:
+def _operator(
+    name: str,
+    schema: str,
+    kernel: Callable[..., Any],
+    fake: Callable[..., Any],
+    for_gpu: Callable[..., Any] | None = None,
+) -> Any:
     def tensor(array: Any) -> Tensor:
         return torch.empty(0, dtype=torch.int64, device="cpu") if array is None else torch_view(array)
 
@@ -24,7 +32,12 @@ def _operator(name: str, schema: str, kernel: Callable[..., Any], fake: Callable
 
     operator = torch.library.custom_op(f"tilery::{name}", run, mutates_args=(), schema=schema)
     operator.register_fake(fake)
+    operator.register_kernel("cuda", for_gpu or partial(_on_gpu, name))
     return operator
+
+
+def _on_gpu(name: str, *given: Any) -> Any:
+    return getattr(import_module("tilery.sparse.on_gpu"), name)(*given)
 
 
 def _with_arg(like: Tensor, shape: Sequence[int], with_arg: bool) -> tuple[Tensor, Tensor]:
@@ -38,13 +51,13 @@ def _fake_reduction(
     return _with_arg(values, (rhs.shape[0] if x is None else 1, ptr.shape[1] - 1, values.shape[-1]), with_arg)
 
 
-def _expect_size(operand: Array, size: Array, traced: int) -> Array:
+def _expect_size(operand: Any, size: Any, traced: int, copy: Callable[[Any], Any] = np.copy) -> Any:
     if size != traced:
         raise ArgumentError(
             f"torch.jit.trace fixed a size at {traced}, but these inputs need {size}; "
             "trace again, give a constant dim_size, or use torch.export with dynamic shapes"
         )
-    return operand.copy()
+    return copy(operand)
 
 
 expect_size = _operator(
@@ -52,6 +65,7 @@ expect_size = _operator(
     "(Tensor operand, Tensor size, int traced) -> Tensor",
     _expect_size,
     lambda operand, *_: operand.new_empty(operand.shape),
+    lambda operand, size, traced: _expect_size(operand, size, traced, torch.clone),
 )
 add = _operator(
     "add", "(Tensor first, Tensor second) -> Tensor", scatters.add, lambda first, _: first.new_empty(first.shape)

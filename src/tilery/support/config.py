@@ -40,8 +40,8 @@ def dump_folder() -> Path | None:
     return Path(folder) if folder else None
 
 
-def checks_writes() -> bool:
-    """Whether to catch writes to an NpuTensor's memory that were not recorded."""
+def checks_eagerly() -> bool:
+    """Whether to catch unrecorded writes to an NpuTensor's memory, and to wait for each launch on a GPU."""
     return os.environ.get("TILERY_CHECK", "") not in ("", "0")
 
 

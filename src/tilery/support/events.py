@@ -34,7 +34,7 @@ class EventKind(IntEnum):
     COPY_OUT = 4
 
 
-def error_of(failure: Failure, first: int, second: int) -> TileryError:
-    """The exception for a failed check, given the two values from the call's record."""
+def error_of(failure: Failure, *values: int) -> TileryError:
+    """The exception for a failed check, given the values from the call's record."""
     kind, template, text = failure[:3]
-    return ERRORS[kind](template.format(first, second) + text)
+    return ERRORS[kind](template.format(*values) + text)

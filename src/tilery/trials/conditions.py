@@ -6,6 +6,7 @@ import hashlib
 from dataclasses import dataclass
 
 from tilery.codegen.llvm.machine import LLVM_VERSION
+from tilery.codegen.triton.targets import installed_triton
 from tilery.support import config
 from tilery.support.target import KIB, Target, host
 
@@ -23,6 +24,12 @@ class Conditions:
         """The conditions when that target's code runs on this machine."""
         cpu = this_cpu() if target.features == host().features else f"{this_cpu()} as {target.cpu}"
         return Conditions(cpu, target.threads, this_compiler())
+
+    @staticmethod
+    def of_gpu(model: str, allows_tf32: bool = False) -> Conditions:
+        return Conditions(
+            model + " with TF32" * allows_tf32, 1, f"Tilery {config.VERSION}, Triton {installed_triton().__version__}"
+        )
 
 
 def this_cpu() -> str:

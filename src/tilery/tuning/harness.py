@@ -5,31 +5,28 @@ from __future__ import annotations
 import time
 from dataclasses import dataclass
 from functools import lru_cache, partial
+from typing import Any
 
 import numpy as np
 
-from tilery.backends.compilation import GraphCompilation
 from tilery.backends.validation import expected_outputs, first_mismatch
-from tilery.codegen.loader.executable import Executable
-from tilery.schedule.files import plan_from_text
-from tilery.schedule.lowering.partition import Partition
 from tilery.support.errors import ScheduleError
-from tilery.support.target import Target
 from tilery.trials.comparison import Timer
 from tilery.trials.harness import Harness
 from tilery.trials.records import Failed
 from tilery.trials.workers import Job
 from tilery.tuning.extract_kernel import ExtractedKernel
+from tilery.tuning.platforms import Platform
 
 PREPARATION_SECONDS = 600
 """The time limit for interpreting a kernel, or for loading a model."""
 
 
 class ScheduleHarness(Harness[str | None]):
-    """A kernel with random inputs and the interpreter's result. A program is a plan as text; None is the default."""
+    """A kernel with random inputs and the interpreter's result. A program is a candidate; None is the default."""
 
-    def __init__(self, kernel: ExtractedKernel, target: Target) -> None:
-        self._target, start = target, time.perf_counter()
+    def __init__(self, kernel: ExtractedKernel, platform: Platform) -> None:
+        self._platform, start = platform, time.perf_counter()
         for positive in (False, True):  # NaNs would hide a wrong result, and positive inputs seldom give them
             self._graph = kernel.graph(positive=positive)
             self._inputs = kernel.random(self._graph.inputs_nodes, seed=0, positive=positive)
@@ -37,7 +34,7 @@ class ScheduleHarness(Harness[str | None]):
                 self._expected = expected_outputs(self._graph, self._inputs)
             if np.isfinite(self._expected[0].values.astype(np.float64)).all():
                 break
-        parts = [part for part in Partition(self._graph, {}).parts if not part.folds]
+        parts = [part for part in platform.partition(self._graph).parts if not part.folds]
         if [part.key for part in parts] != [kernel.key]:
             raise ScheduleError("apart from its graph it is fused differently")
         self._node = parts[0].kernel.node
@@ -57,15 +54,14 @@ class ScheduleHarness(Harness[str | None]):
         mismatch = first_mismatch(self._expected, self.outputs)
         return Failed("wrong", mismatch) if mismatch else None
 
-    def _compiled(self, plan: str | None) -> Executable:
-        plans = {} if plan is None else {self._node.uid: plan_from_text(plan)}
-        return GraphCompilation(self._graph, plans, target=self._target, uses_cache=plan is None).image.load()
+    def _compiled(self, candidate: str | None) -> Any:
+        return self._platform.compiled(self._graph, {} if candidate is None else {self._node.uid: candidate})
 
 
 @lru_cache(16)
-def cached_harness(kernel: ExtractedKernel, target: Target) -> ScheduleHarness:
+def cached_harness(kernel: ExtractedKernel, platform: Platform) -> ScheduleHarness:
     """A worker keeps its harnesses between jobs, since the interpreter is slow."""
-    return ScheduleHarness(kernel, target)
+    return ScheduleHarness(kernel, platform)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -73,9 +69,9 @@ class Baseline(Job[tuple[float, float]]):
     """Checks the default schedule. Gives the seconds of one call, and those that making the harness took."""
 
     kernel: ExtractedKernel
-    target: Target
+    platform: Platform
 
     def run(self) -> tuple[float, float] | Failed:
-        harness = cached_harness(self.kernel, self.target)
+        harness = cached_harness(self.kernel, self.platform)
         default = harness.build(None)
         return harness.check(default) or (min(default(1) for _ in range(3)), harness.setup_seconds)

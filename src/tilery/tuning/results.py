@@ -31,7 +31,7 @@ class TuningResult:
     """What one call of `tune` has found."""
 
     schedule: Schedule = field(repr=False)
-    """The best schedule for the whole graph. `to_json()` gives a file that can be committed."""
+    """The best schedule for the whole graph. `to_json()` gives a file that can be committed. For a GPU it is empty."""
     speedup: float
     """The speedup over the default schedules, measured afresh after the search. It is 1 if they won."""
     seconds: float

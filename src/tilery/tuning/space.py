@@ -11,11 +11,9 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, Protocol, cast
 
-from tilery.schedule.defaults import default_plan
 from tilery.schedule.defaults.decisions import Choice
-from tilery.schedule.files import plan_text
 from tilery.schedule.lowering.partition import Part
-from tilery.support.target import Target
+from tilery.tuning.platforms import Platform
 
 
 @dataclass(frozen=True)
@@ -33,7 +31,7 @@ class Point:
     """One schedule of the space, with the decisions that led to it."""
 
     candidate: str
-    """Its plan, as text."""
+    """Its plan or its tiling, as text."""
     decisions: list[Decision]
     choices: dict[str, Any]
     """The answers that differ from their decision's default, by name. In a declared space, all of them."""
@@ -62,10 +60,10 @@ class SearchSpace(Protocol):
 
 
 class Space:
-    """The schedules of one kernel on one target."""
+    """The schedules of one kernel on one platform."""
 
-    def __init__(self, part: Part, target: Target) -> None:
-        self._part, self._target = part, target
+    def __init__(self, part: Part, platform: Platform) -> None:
+        self._part, self._platform = part, platform
         self.default = self.at({})
 
     def at(self, choices: Mapping[str, Any]) -> Point:
@@ -85,8 +83,7 @@ class Space:
                 choices[name] = value
             return cast(Choice, value)
 
-        plan = default_plan(self._part.kernel, self._target, self._part.weights, decide)
-        return Point(plan_text(plan), decisions, choices)
+        return Point(self._platform.candidate(self._part, decide), decisions, choices)
 
     def __iter__(self) -> Iterator[Point]:
         """Every point: first those that change one decision, then two, and so on."""

@@ -10,7 +10,6 @@ from functools import partial
 from random import Random
 from typing import Any
 
-from tilery.support.target import Target
 from tilery.trials import comparison
 from tilery.trials.comparison import Timing
 from tilery.trials.database import Database
@@ -20,6 +19,7 @@ from tilery.trials.records import Failed, Trial, Winner
 from tilery.trials.tournament import Candidate, Tournament, fastest_trials
 from tilery.tuning.extract_kernel import ExtractedKernel
 from tilery.tuning.harness import PREPARATION_SECONDS, Baseline, cached_harness
+from tilery.tuning.platforms import Platform
 from tilery.tuning.search import Search
 from tilery.tuning.space import Point, SearchSpace
 
@@ -35,13 +35,13 @@ class TuningTask:
         name: str,
         kernel: ExtractedKernel,
         space: SearchSpace,
-        target: Target,
+        platform: Platform,
         databases: Sequence[Database],
         executor: Executor,
     ) -> None:
         """Trials go to the first database. The winners of all enter the final, since its result replaces them."""
         self.name, self.key = name, kernel.key
-        self._kernel, self._space, self._target = kernel, space, target
+        self._kernel, self._space, self._platform = kernel, space, platform
         self._database, self._databases, self._executor = databases[0], databases, executor
         self._log = TrialLog(self._database, self.key, name)
         self.trials = self._log.trials.values()
@@ -85,15 +85,15 @@ class TuningTask:
     def prepare(self) -> Tournament[str | None] | None:
         """The tournament, or None if the kernel cannot be tuned. The first call checks and times the default."""
         if self._tournament is None and not self.problem:
-            start, threads = time.monotonic(), self._target.threads
-            job = Baseline(kernel=self._kernel, target=self._target, threads=threads, limit=PREPARATION_SECONDS)
+            start, threads = time.monotonic(), self._platform.conditions.threads
+            job = Baseline(kernel=self._kernel, platform=self._platform, threads=threads, limit=PREPARATION_SECONDS)
             result = run_job(self._executor, job, retries=True)
             self.baseline_seconds = time.monotonic() - start
             if isinstance(result, Failed):
                 self.problem = f"{self.name!r} cannot be tuned, since its default schedule fails: {result.message}"
                 return None
             self.default_seconds, setup_seconds = result
-            make_harness, default = partial(cached_harness, self._kernel, self._target), self._candidate(None, {})
+            make_harness, default = partial(cached_harness, self._kernel, self._platform), self._candidate(None, {})
             self._tournament = Tournament(self._log, make_harness, default, threads, self._executor, setup_seconds)
         return self._tournament
 

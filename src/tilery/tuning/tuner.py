@@ -13,15 +13,14 @@ from numbers import Real
 from pathlib import Path
 from typing import Any, cast
 
-from tilery.backends.llvm import Backend
+from tilery.backends.backend import backend_named
+from tilery.backends.compiling import backend_for
 from tilery.backends.size_options import SizeOptions
-from tilery.backends.stored_plans import as_tuned, tuned_at_hints
-from tilery.graph.expansion import expanded
+from tilery.codegen.device import CPU, Device
 from tilery.graph.graph import Graph
+from tilery.runtime.devices import as_device
+from tilery.runtime.gpu.device import Gpu
 from tilery.schedule.descript import DescriptSpace
-from tilery.schedule.lowering.graph import default_plans
-from tilery.schedule.lowering.partition import Partition
-from tilery.schedule.scheduler import Scheduler
 from tilery.support import config
 from tilery.support.errors import ArgumentError, TuningError, brief, choices
 from tilery.support.integer_checks import whole_number
@@ -31,10 +30,12 @@ from tilery.trials.database import Database
 from tilery.trials.executors import SynchronousExecutor
 from tilery.trials.records import Trial, Winner
 from tilery.trials.workers import stop_workers
+from tilery.tuning.cluster import RayExecutor
 from tilery.tuning.declared_space import DeclaredSpace
 from tilery.tuning.extract_kernel import ExtractedKernel
 from tilery.tuning.extras import extra
 from tilery.tuning.in_place_timing import GraphProfile
+from tilery.tuning.platforms import CpuPlatform, GpuPlatform, Platform
 from tilery.tuning.results import KernelResult, TuningResult
 from tilery.tuning.roofline import operation_count
 from tilery.tuning.search import SEARCHES, Search
@@ -59,6 +60,9 @@ def tune(
     on_trial: Listener | None = None,
     hints: Mapping[str, int] | None = None,
     space: DescriptSpace | None = None,
+    backend: str | None = None,
+    device: Device | str | None = None,
+    tf32: bool = False,
 ) -> TuningResult:
     """Searches for faster schedules, which `tilery.compile` uses from then on.
 
@@ -67,8 +71,10 @@ def tune(
     elsewhere. `search` is "guided", which needs the extra `tune`, "random" or "exhaustive". `on_trial` is called
     with each trial and the graph's best seconds so far. Open sizes are tuned at their `hints`, and `compile` uses the
     result when it is given the same. With `space`, only its node is tuned, and only its schedules are tried.
+
+    On the `device` "cuda" it searches tiles, warps, stages and split sums, for a `compile` with the same `tf32`.
     """
-    backend, deadline = Backend(graph), _deadline(trials, seconds)
+    platform, deadline = _platform(graph, backend, as_device(device), bool(tf32)), _deadline(trials, seconds)
     count = _MAX_TRIALS if trials is None else whole_number(trials, "tune: trials", 0, _MAX_TRIALS)
     whole_number(seed, "tune: seed", 0, 1 << 64)
     _check_arguments(graph, database, executor, search, on_trial)
@@ -76,9 +82,12 @@ def tune(
         raise ArgumentError(
             f"tune: space must be a DescriptSpace of the same graph, with no open sizes; got {brief(space)}"
         )
+    if isinstance(platform, GpuPlatform) and (space is not None or isinstance(executor, RayExecutor)):
+        raise ArgumentError("tune: a space and a Ray cluster are for the CPU; a GPU is tuned here, in its own space")
     try:
         run = _TuningRun(
-            backend,
+            graph,
+            platform,
             SizeOptions.checked(graph, hints, None),
             Path(database or config.tuning_database()),
             executor or SynchronousExecutor(),
@@ -88,6 +97,16 @@ def tune(
         return run.conclude()
     finally:
         stop_workers()
+
+
+def _platform(graph: Graph, backend: str | None, device: Device, allows_tf32: bool) -> Platform:
+    chosen = backend_named(backend or backend_for(device))(graph)
+    if isinstance(device := chosen.device_for(device), Gpu):
+        return GpuPlatform(device, allows_tf32)
+    if device != CPU or chosen.name != "llvm":
+        raise ArgumentError("tune: it tunes the llvm back end for the CPU, and the triton back end for a GPU")
+    target_for().check_runnable()
+    return CpuPlatform(target_for())
 
 
 def _deadline(trials: int | None, seconds: Any) -> float:
@@ -116,7 +135,6 @@ def _check_arguments(graph: Graph, database: Any, executor: Any, search: Any, on
         raise ArgumentError(f"tune: on_trial must be a function, got {brief(on_trial)}")
     if search == "guided":
         extra("sklearn")
-    target_for().check_runnable()
 
 
 def _open_databases(path: Path, conditions: Conditions) -> list[Database]:
@@ -137,28 +155,33 @@ class _TuningRun:
     """One call of `tune`, with a task for each distinct kernel that can be tuned."""
 
     def __init__(
-        self, backend: Backend, sizes: SizeOptions, path: Path, executor: Executor, space: DescriptSpace | None
+        self,
+        given: Graph,
+        platform: Platform,
+        sizes: SizeOptions,
+        path: Path,
+        executor: Executor,
+        space: DescriptSpace | None,
     ) -> None:
-        self._backend, self._executor, self._target = backend, executor, target_for()
-        self._sizes, conditions = sizes, Conditions.of(self._target)
-        graph = expanded(backend.graph if backend.graph.is_static else sizes.at_hints(backend.graph))
-        self._databases = _open_databases(path, conditions)
-        partition = Partition(graph, {})
+        self._graph, self._platform, self._sizes, self._executor = given, platform, sizes, executor
+        graph = given if given.is_static else sizes.at_hints(given)
+        self._databases = _open_databases(path, platform.conditions)
+        partition = platform.partition(graph)
         running = [part for part in partition.parts if not part.folds]
-        tunable = [part for part in running if part.is_tunable and part.kernel.node.uid in graph.nodes]
+        tunable = [part for part in running if part.is_tunable]
         declared = None if space is None else DeclaredSpace(space, tunable)
         self._parts = {part.key: part for part in reversed(tunable if declared is None else [declared.part])}
         is_single_kernel = len(running) == len(tunable) == 1
         self._profile = (
-            None if is_single_kernel else GraphProfile(partition, self._target, executor, is_model=graph.is_model)
+            None if is_single_kernel else GraphProfile(partition, platform, executor, is_model=graph.is_model)
         )
         self._shares = self._profile.shares if self._profile else dict.fromkeys(self._parts, 1.0)
         self._tasks = [
             TuningTask(
                 part.kernel.node.name,
                 ExtractedKernel.of(part, partition, is_model=graph.is_model),
-                declared or Space(part, self._target),
-                self._target,
+                declared or Space(part, platform),
+                platform,
                 self._databases,
                 executor,
             )
@@ -232,13 +255,8 @@ class _TuningRun:
         for database in self._databases:
             for key, winner in winners.items():
                 database.record_winner(key, winner)
-        graph, tuned = self._backend.graph, as_tuned(winners)
-        if not graph.is_static:
-            tuned = tuned_at_hints(graph, self._sizes, self._target, lambda *_: as_tuned(winners))
-        with self._sizes.applied_to(graph):
-            plans = default_plans(graph, self._target, tuned=tuned)
         return TuningResult(
-            Scheduler(self._backend, list(plans)).starting_from(plans).schedule(),
+            self._platform.schedule(self._graph, self._sizes, winners),
             speedup,
             self._default_seconds / speedup,
             self._trials,

@@ -10,7 +10,7 @@ from helpers.operators import check_everywhere
 
 import tilery
 import tilery.op as O
-from tilery.codegen.registry import BACKENDS
+from tilery.codegen.registry import CPU_BACKENDS
 from tilery.graph.ops.elementwise import bitcast
 
 BINARY = {
@@ -66,7 +66,7 @@ def test_nibbles_are_unpacked_by_shifts_of_an_index():
 
 
 @pytest.mark.sweep
-@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize("backend", CPU_BACKENDS)
 @pytest.mark.parametrize(
     ("bits", "other"),
     [("uint16", "float16"), ("int16", ml_dtypes.bfloat16), ("int32", "float32"), ("uint64", "float64")],

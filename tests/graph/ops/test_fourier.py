@@ -31,6 +31,7 @@ def test_a_long_float32_transform_is_accurate(length):
     check(dft, [x], parts(np.fft.fft(x[:, 0].astype(float)), "float32"), 3e-6 * length**0.5)
 
 
+@pytest.mark.cpu
 def test_stft_of_any_number_of_samples():
     window = torch.hann_window(400)
     with O.graph() as builder:

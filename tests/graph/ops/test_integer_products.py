@@ -125,6 +125,7 @@ def test_scales_along_the_summed_axis_stay_in_floats():
     check(lambda a: O.dequantize(a, 1.0) @ O.dequantize(b, scale, axis=0), [a], a @ (b * scale[:, None]))
 
 
+@pytest.mark.cpu
 @pytest.mark.parametrize(
     ("cpu", "instruction"),
     [
@@ -143,6 +144,7 @@ def test_each_target_uses_its_instruction(cpu, instruction):
     assert "maddubs" not in assembly
 
 
+@pytest.mark.cpu
 def test_exported_c_passes_bytes_as_words(tmp_path):
     a, b = any_bytes((5, 16), "uint8"), any_bytes((16, 20), "int8")
     tilery.compile(graph_of(lambda a: a @ b, a, name="product")).export(tmp_path / "product", format="c")

@@ -4,11 +4,11 @@ import numpy as np
 import pytest
 from helpers.harness import RUNNABLE_CPUS, backend_class, float_samples, graph_of, ulp_errors
 
-from tilery.codegen.registry import BACKENDS
+from tilery.codegen.registry import CPU_BACKENDS
 from tilery.graph.ops import elementwise
 
 BOUNDS = {"arcsin": 3, "arccos": 3, "arctan": 3, "arctan2": 3, "arcsinh": 4, "arccosh": 4, "arctanh": 4}
-OTHERS = [*((name, "native") for name in BACKENDS if name != "llvm"), *(("llvm", cpu) for cpu in RUNNABLE_CPUS[1:])]
+OTHERS = [*((name, "native") for name in CPU_BACKENDS if name != "llvm"), *(("llvm", cpu) for cpu in RUNNABLE_CPUS[1:])]
 
 
 @pytest.mark.parametrize("dtype", ["float32", "float64"])

@@ -31,6 +31,7 @@ def recurrence_in_numpy(x, w):
     return h, rows
 
 
+@pytest.mark.cpu
 def test_a_scan_is_one_native_program_for_all_sizes_and_packs_its_weights_once():
     w = normal((40, 40)) / 6
     with O.graph() as builder:

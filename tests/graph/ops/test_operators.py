@@ -16,6 +16,7 @@ INTEGERS = ["int8", "int16", "int32", "int64", "uint8", "uint16", "uint32", "uin
 DTYPES = ["float16", ml_dtypes.bfloat16, "float32", "float64", *INTEGERS]
 
 
+@pytest.mark.cpu
 @pytest.mark.sample(7)
 @pytest.mark.parametrize("cpu", RUNNABLE_CPUS)
 @pytest.mark.parametrize(

@@ -76,6 +76,7 @@ def test_infinite_logits_share_all_draws():
     assert set(drawn(lambda key: random_categorical(key, np.array([0, np.inf, 9, np.inf], "f"), 100))) == {1, 3}
 
 
+@pytest.mark.cpu
 def test_the_numbers_depend_on_neither_the_threads_nor_the_way_they_are_computed():
     with O.graph() as builder:
         random_uniform(O.tensor((), "uint64"), O.tensor(("N", 0), "bool").shape[0])

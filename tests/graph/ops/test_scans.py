@@ -23,7 +23,7 @@ def scanned(function, x, axis, exclusive=False, reverse=False):
 
 
 @pytest.mark.parametrize("seed", range(24))
-def test_random_scans_take_their_terms_in_order(seed):
+def test_random_scans_take_their_terms_in_order(seed, through_triton):
     random = np.random.default_rng(seed)
     shape = [[5, 300, 3], [7, 9000], [9, 2100], [67, 31, 37], [1, 50_000], [3, 1, 2]][seed % 6]
     shape, name = tuple(map(int, random.permutation(shape))), random.choice(["cumsum", "cumprod"])
@@ -32,7 +32,8 @@ def test_random_scans_take_their_terms_in_order(seed):
     x = 1 + normal(shape, dtype) / 100
     expected = scanned(getattr(np, name), x, axis, **options).astype(dtype)
     cpu = RUNNABLE_CPUS[seed % len(RUNNABLE_CPUS)]
-    check(lambda x: getattr(O, name)(x, axis, **options), [x], expected, cpu=cpu)
+    tolerance = through_triton * (1e-12 if dtype == "float64" else 2e-7)  # a GPU joins the terms as a tree
+    check(lambda x: getattr(O, name)(x, axis, **options), [x], expected, tolerance, cpu=cpu)
 
 
 @pytest.mark.parametrize("dtype", INTEGERS)
@@ -48,12 +49,14 @@ def test_narrow_floats_round_each_result_once(dtype):
     check(lambda x: O.cumsum(x, 0), [x], x.astype("float32").cumsum(0).astype(dtype))
 
 
+@pytest.mark.cpu
 def test_a_long_float32_sum_does_not_drift():
     x = np.ones(20_000_000, "float32")
     result = tilery.compile(graph_of(O.cumsum, x))(x)
     np.testing.assert_array_equal(result[999::1000], np.arange(1000, x.size + 1, 1000).astype("float32"))
 
 
+@pytest.mark.cpu
 def test_special_values_spread_only_forwards():
     x = np.array([[-0.0, -0.0, 1, np.inf, 2, -np.inf, 3], [0, 1e200, 1e200, 1, np.nan, 1, 1]])
     with np.errstate(all="ignore"):

@@ -46,6 +46,7 @@ def two_threads():
     tilery.set_num_threads(before)
 
 
+@pytest.mark.cpu
 @pytest.mark.parametrize("backend", ["llvm", "c"])
 def test_threads_that_contend(two_threads, backend):
     """Tickets are distinct, a spin lock guards a plain update, and rows that overlap across pages lose nothing."""
@@ -82,6 +83,7 @@ def test_a_row_that_covers_every_lock(two_threads):
         assert (out[::stride] == 50).all() and out.sum() == 600 * 50
 
 
+@pytest.mark.cpu
 def test_an_unused_result_takes_no_room():
     kernel = kernel_from("""
         def kernel(out):

@@ -46,6 +46,7 @@ def test_accumulators_in_arithmetic_and_around_loops(run):
     np.testing.assert_array_equal(run(body, a=a, bias=bias, n=2, out=np.zeros((8, 8), "f4")), expected)
 
 
+@pytest.mark.cpu
 def test_the_moves_are_counted():
     load, size = "asc2.copy_in(x, [0, 0], [32, 32])", 32 * 32 * 4
     product = {"L0A": size, "L0B": size, "L0C": size}
@@ -53,6 +54,7 @@ def test_the_moves_are_counted():
     assert peaks(f"t = {load}; asc2.copy_out((t @ t) + t, x, [0, 0])") == product | {"L1": size, "UB": 3 * size}
 
 
+@pytest.mark.cpu
 def test_an_inserted_move_that_does_not_fit():
     kernel = kernel_from("""
         def kernel(x):
@@ -63,6 +65,7 @@ def test_an_inserted_move_that_does_not_fit():
         kernel[1](NpuTensor(X.copy()))
 
 
+@pytest.mark.cpu
 def test_a_transposition_beside_a_copy_takes_no_room():
     load, size = "asc2.copy_in(x, [0, 0], [64, 64])", 64 * 64 * 4
     assert peaks(f"asc2.copy_out({load}.T, x, [0, 0])") == {"UB": size}
@@ -78,6 +81,7 @@ RULES = {
 }
 
 
+@pytest.mark.cpu
 @pytest.mark.parametrize("rule", RULES)
 def test_a_chips_rule_holds_unless_it_is_lifted_and_then_only_an_npu_refuses(interpret, rule):
     source = f"""

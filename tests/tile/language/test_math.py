@@ -20,6 +20,7 @@ def applied(expression, x, y):
     return out
 
 
+@pytest.mark.cpu
 @pytest.mark.sample(18)
 @pytest.mark.parametrize("cpu", RUNNABLE_CPUS)
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])

@@ -35,6 +35,7 @@ def test_topk_of_a_padded_row(run, length, k, largest, backend):
     np.testing.assert_array_equal(result, (torch.tensor(x) * 2).topk(k, largest=largest))
 
 
+@pytest.mark.cpu
 def test_a_long_row_is_searched_where_it_lies():
     @asc2.jit
     def best(x, out):

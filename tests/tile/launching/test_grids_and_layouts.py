@@ -32,6 +32,7 @@ def test_grids_of_one_to_three_axes(interpret):
     assert not out.any() and "blocks1" in kernel[2, 2].explain(out)
 
 
+@pytest.mark.cpu
 def test_none_is_a_block_for_each_core():
     kernel = kernel_from(POSITIONS)
     kernel[None](on_cpu := np.zeros(300, "int32"))
@@ -39,6 +40,7 @@ def test_none_is_a_block_for_each_core():
     assert (np.count_nonzero(on_cpu), np.count_nonzero(on_npu.numpy())) == (tilery.get_num_threads(), 24)
 
 
+@pytest.mark.cpu
 def test_a_grid_is_exported_and_tuned(tmp_path):
     kernel, out = kernel_from(POSITIONS), NpuTensor(np.zeros((3, 4), "int32"))
     DefaultNPURuntime.load_and_run(kernel[3, 4].export_npu(tmp_path, out), [out])
@@ -128,6 +130,7 @@ NUMBER = """
 """
 
 
+@pytest.mark.cpu
 @pytest.mark.parametrize("make", [np.array, torch.tensor, lambda value: NpuTensor(np.array(value))])
 def test_an_array_with_no_axes_is_a_number_or_an_address(interpret, make):
     kernel, out, total = kernel_from(NUMBER, interpret=interpret), np.zeros(5), np.zeros(())

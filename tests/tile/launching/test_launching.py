@@ -40,6 +40,7 @@ def mode(interpret, monkeypatch):
     monkeypatch.setenv("TILERY_INTERPRET", str(int(interpret)))
 
 
+@pytest.mark.cpu
 @pytest.mark.usefixtures("mode")
 @pytest.mark.parametrize("wrap", [np.array, torch.tensor, tilery.arrays.Ndarray, R.tensor, R.CPUOnlyTensor])
 def test_every_kind_of_array_in_place_and_not(wrap):
@@ -112,6 +113,7 @@ def test_an_edited_helper_in_another_file_recompiles(tmp_path):
     assert python("import program; program.show()", **settings) == "3"
 
 
+@pytest.mark.cpu
 def test_always_compile_skips_the_cache(tmp_path, monkeypatch):
     add[1](X, X, out := np.zeros_like(X), 100)
     monkeypatch.setenv("TILERY_CACHE_DIR", str(tmp_path))
@@ -134,6 +136,7 @@ def test_threads_get_their_own_results_and_failures():
         assert all(pool.map(work, [*range(200)] * 3))
 
 
+@pytest.mark.cpu
 def test_only_what_needs_storage_gets_it():
     out = np.zeros_like(X)
     assert "scratch: 0 bytes for each thread\nstorage: none" in add.explain(X, X, out, 100, 65536)
@@ -147,6 +150,7 @@ def test_only_what_needs_storage_gets_it():
     assert Counter(stored) == {"float32[4096]": 1, "float32[1]": 2}
 
 
+@pytest.mark.cpu
 @pytest.mark.usefixtures("mode")
 def test_live_tiles_must_fit_the_chip():
     out = R.zeros(100)
@@ -161,6 +165,7 @@ def test_live_tiles_must_fit_the_chip():
         add[1](X, X, X.copy(), 100, 16384)
 
 
+@pytest.mark.cpu
 @pytest.mark.parametrize(
     ("body", "peak"),
     [
@@ -186,6 +191,7 @@ def test_debugging_keeps_the_check_of_capacity():
         kernel_from(source, interpret=True)[1](R.zeros(1))
 
 
+@pytest.mark.cpu
 def test_only_written_tensors_are_pulled_again():
     x, out = R.tensor(X), R.zeros(100)
     for _ in range(2):

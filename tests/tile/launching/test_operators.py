@@ -79,6 +79,7 @@ def test_outputs_of_different_dtypes(backend):
     assert module.get_executor(validate=True).execute() == 0
 
 
+@pytest.mark.cpu
 @pytest.mark.parametrize("used", [(0, 1, 2), (0,), (2,), (2, 0, 2)])
 def test_outputs_may_be_dead_reordered_or_returned_twice(used):
     def pick(outputs):

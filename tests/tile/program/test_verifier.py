@@ -136,7 +136,7 @@ BROKEN = [
     ("a count for each axis", [replace(WRITE, counts=())]),
     ("the count n may exceed the extent 4", [replace(WRITE, counts=(N,))]),
     ("an index and a bool mask", [replace(WRITE, mask=ONE)]),
-    ("no atomic 'mul'", [replace(WRITE, atomic="mul")]),
+    ("no atomic 'sub'", [replace(WRITE, atomic="sub")]),
     ("a stride for each size", [PrefetchTile(X, ZERO, (2, 2), (ONE,))]),
     ("n should be bool", [Branch(N, (), ())]),
     ("should be index", [ForLoop(COUNTER, build.const(2, INT32), ())]),

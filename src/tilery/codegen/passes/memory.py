@@ -98,7 +98,7 @@ class _Frame:
         if not any(isinstance(statement, Allocate | Call) for statement in visit.statements(block)):
             return block
         last_use = {thing: place for place, statement in enumerate(block) for thing in visit.mentions((statement,))}
-        arena, starts = _Arena(floor), dict[Buffer, int | Var]()
+        arena, starts = Arena(floor), dict[Buffer, int | Var]()
         dying: dict[int, list[Buffer]] = defaultdict(list)
         result: list[Statement] = []
         for place, statement in enumerate(block):
@@ -136,7 +136,7 @@ class _Frame:
         return slot
 
 
-class _Arena:
+class Arena:
     """First-fit allocation from a free list."""
 
     def __init__(self, floor: int) -> None:

@@ -26,7 +26,7 @@ def expand_narrow_floats(block: Block, native_float16: bool) -> Block:
         if not node.dtype.is_narrow_float:
             return node
         if value.dtype is FLOAT64:
-            value = _round_to_odd(value)
+            value = round_to_odd(value)
         if node.dtype is BFLOAT16:
             return bitcast(cast(_bfloat16_bits(value), UINT16), BFLOAT16)
         return cast(value, node.dtype) if native_float16 else bitcast(cast(_float16_bits(value), UINT16), node.dtype)
@@ -34,7 +34,7 @@ def expand_narrow_floats(block: Block, native_float16: bool) -> Block:
     return visit.rewrite_expressions(block, visit.Rewriter(expand))
 
 
-def _round_to_odd(value: Expr) -> Expr:
+def round_to_odd(value: Expr) -> Expr:
     """float64 to float32 with a sticky last bit, which keeps a second rounding from making a double-rounding error."""
     nearest = cast(value, FLOAT32)
     back = cast(nearest, FLOAT64)

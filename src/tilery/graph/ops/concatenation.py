@@ -12,6 +12,7 @@ from typing import Any
 
 import numpy as np
 
+from tilery.codegen.triton.targets import GpuTarget
 from tilery.graph.builder import Value, apply
 from tilery.graph.fusion import MAX_JOINED_READS
 from tilery.graph.opaque import LoopOperator, LoweringContext, OpaqueBody, only_a_type
@@ -22,6 +23,7 @@ from tilery.graph.ops.composition import composite, dtype_of, typed, with_dtype
 from tilery.graph.ops.movement import expand_dims, flatten
 from tilery.graph.ops.padding import padded_read
 from tilery.graph.ops.tasks import most, parallel_chunks, parallel_for, thread_count
+from tilery.graph.parallel_steps import ParallelStep, Put
 from tilery.graph.types import Tensor
 from tilery.ir import build
 from tilery.ir.compute.definition import Compute, axes_over
@@ -113,6 +115,17 @@ class _ConcatenateByCopies(LoopOperator):
         values = [Tensor(tensor) for tensor in inputs]
         self.forward_types([value.type for value in values])
         return [Tensor(np.concatenate([value.numpy() for value in values], self._axis))]
+
+    def parallel_steps(
+        self, inputs: Sequence[Buffer], outputs: Sequence[Buffer], target: GpuTarget
+    ) -> list[ParallelStep]:
+        (result,), place = outputs, self._axis % len(outputs[0].shape)
+        steps: list[ParallelStep] = []
+        for part, start in zip(inputs, accumulate((x.shape[place] for x in inputs), initial=0), strict=False):
+            axes = axes_over(part.shape)
+            offset = build.ravel([each + start if each is axes[place] else each for each in axes], result.shape)
+            steps.append(Put(result, axes, offset, part[axes]))
+        return steps
 
     def body(self, inputs: Sequence[Buffer], outputs: Sequence[Buffer], context: LoweringContext) -> OpaqueBody:
         *parts, result = parameters = [Buffer(each.name, each.dtype, each.shape) for each in (*inputs, *outputs)]

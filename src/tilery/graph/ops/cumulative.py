@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from tilery.codegen.triton.targets import GpuTarget
 from tilery.graph.builder import Value, apply
 from tilery.graph.opaque import LoopOperator, LoweringContext, OpaqueBody, only_a_type
 from tilery.graph.operator import register
@@ -18,9 +19,10 @@ from tilery.graph.ops import checks
 from tilery.graph.ops.functions import apply_function
 from tilery.graph.ops.reduction import total_dtype
 from tilery.graph.ops.tasks import most, parallel_for, tasks_for, thread_count
+from tilery.graph.parallel_steps import ParallelStep, RunningTotal, view
 from tilery.graph.types import Tensor
 from tilery.ir import build
-from tilery.ir.compute.definition import Compute
+from tilery.ir.compute.definition import Compute, axes_over
 from tilery.ir.expressions import Buffer, Expr, Size, ceil_div, product
 from tilery.ir.hints import estimate
 from tilery.ir.statements import Allocate, Block, Function, Store, branch, loop
@@ -99,6 +101,29 @@ class _Scan(LoopOperator):
             totals = np.concatenate([np.full_like(totals[:, :1], self._monoid.identity), totals[:, :-1]], 1)
         result = convert(convert(totals[:, rows], dtype.arithmetic), dtype)
         return [Tensor(result.reshape(-1 if self._axis is None else x.shape))]
+
+    def parallel_steps(
+        self, inputs: Sequence[Buffer], outputs: Sequence[Buffer], target: GpuTarget
+    ) -> list[ParallelStep]:
+        (result,), x = outputs, view(inputs[0], *self._as_planes(inputs[0].shape))
+        (plane, step, column), dtype = axes_over(x.shape), _accumulator_dtype(result.dtype)
+
+        def place(step: Expr) -> tuple[Expr, ...]:
+            return plane, x.shape[1] - 1 - step if self._reverse else step, column
+
+        taken = step - int(self._exclusive)
+        term = build.cast(build.cast(build.load(x, place(taken), taken >= 0), result.dtype), dtype)
+        return [
+            RunningTotal(
+                result,
+                [plane, column],
+                step,
+                build.ravel(place(step), x.shape),
+                build.select(taken >= 0, term, self._monoid.identity),
+                lambda earlier, later: apply_function(self._monoid.function, [earlier, later]),
+                lambda total: build.cast(build.cast(total, result.dtype.arithmetic), result.dtype),
+            )
+        ]
 
     def body(self, inputs: Sequence[Buffer], outputs: Sequence[Buffer], context: LoweringContext) -> OpaqueBody:
         shape = self._as_planes(inputs[0].shape)

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from tilery.codegen.triton.targets import GpuTarget
 from tilery.graph.builder import Value, apply, constant
 from tilery.graph.conditions import holds
 from tilery.graph.node import Node, ancestors
@@ -12,11 +13,12 @@ from tilery.graph.opaque import LoopOperator, LoweringContext, OpaqueBody, only_
 from tilery.graph.operator import register
 from tilery.graph.ops import checks
 from tilery.graph.ops.checks import shape_text
+from tilery.graph.parallel_steps import Fill, ParallelStep, Require, Rule, view
 from tilery.graph.sizes import Dimension, dimension_of, size_of
 from tilery.graph.subscripts import constant_indices
 from tilery.graph.types import Tensor, as_shape
 from tilery.ir import build
-from tilery.ir.compute.definition import Compute
+from tilery.ir.compute.definition import Compute, axes_over
 from tilery.ir.expressions import Buffer, Expr, Size, static
 from tilery.ir.statements import Block, Function, Service, Store, branch, loop
 from tilery.support.dtypes import INT64, UINT64, Array, DType, as_dtype
@@ -49,11 +51,14 @@ class IndexRange(NamedTuple):
         for wrong in np.flatnonzero((flat < -static(self.size)) | (flat >= static(self.size)))[:1]:
             raise error_of(self._failure, int(flat[wrong]), int(wrong if positions is None else positions[wrong]))
 
+    def rule(self, index: Expr, position: Expr) -> Rule:
+        return Rule((index >= -self._count) & (index < self._count), self._failure, (index, position))
+
     def guard(self, index: Expr, position: Expr, context: LoweringContext, if_legal: Block = ()) -> Block:
         """Code that runs `if_legal` for an int64 index in range. Any other is recorded, and the call then raises."""
         context.failures.append(self._failure)
         report = Service("fail", context.record, (build.index(len(context.failures)), index, position))
-        return branch((index >= -self._count) & (index < self._count), if_legal, (report,))
+        return branch(self.rule(index, position).condition, if_legal, (report,))
 
 
 def bounds_failure(template: str, size: Size, about: str) -> Failure:
@@ -103,6 +108,17 @@ class _CheckedIndices(LoopOperator):
         indices = Tensor(inputs[0]).numpy()
         self._range.check(indices)
         return [Tensor(constant_indices(indices, static(self._range.size)))]
+
+    def parallel_steps(
+        self, inputs: Sequence[Buffer], outputs: Sequence[Buffer], target: GpuTarget
+    ) -> list[ParallelStep]:
+        given, result = (view(each, each.elements) for each in (*inputs, *outputs))
+        (place,) = axes_over(given.shape)
+        index = build.cast(given[place], INT64)
+        return [
+            Require([place], [self._range.rule(index, place)]),
+            Fill(result, Compute.of([place], self._range.from_start(index))),
+        ]
 
     def body(self, inputs: Sequence[Buffer], outputs: Sequence[Buffer], context: LoweringContext) -> OpaqueBody:
         given, result = (Buffer(each.name, each.dtype, (each.elements,)) for each in (*inputs, *outputs))

@@ -14,6 +14,7 @@ from typing import Any
 
 import numpy as np
 
+from tilery.codegen.triton.targets import GpuTarget
 from tilery.graph.builder import Value, apply
 from tilery.graph.opaque import LoopOperator, LoweringContext, OpaqueBody, only_a_type
 from tilery.graph.operator import Operator, register
@@ -24,10 +25,11 @@ from tilery.graph.ops.functions import apply_function
 from tilery.graph.ops.indices import IndexRange, check_elementwise_indices, check_index_dtype, source_of
 from tilery.graph.ops.spans import checked_starts
 from tilery.graph.ops.tasks import most, parallel_chunks, parallel_for, tasks_for, thread_count
+from tilery.graph.parallel_steps import Fill, ParallelStep, Put, Require, Rule, view
 from tilery.graph.sizes import size_of
 from tilery.graph.types import Tensor, as_shape
 from tilery.ir import build
-from tilery.ir.compute.definition import Compute, axes_over
+from tilery.ir.compute.definition import Axis, Compute, axes_over, extents
 from tilery.ir.expressions import FALSE, Buffer, Expr, Size, product, static
 from tilery.ir.hints import estimate
 from tilery.ir.statements import Allocate, Block, Function, Store, branch, loop
@@ -63,6 +65,10 @@ class _Scatter(LoopOperator):
     def _loops(self, emitter: "_ScatterEmitter", indices: Buffer, shapes: Sequence[tuple[Size, ...]]) -> Block:
         """Copies x and applies the updates. `indices` is flat, and `shapes` has those of x and of the indices."""
 
+    @abstractmethod
+    def _rows(self, x: Buffer, indices: Buffer) -> tuple[Sequence[Axis], list[Rule], Expr, Sequence[Size]]:
+        """For a GPU: axes over the updates, the rules for their indices, the row of x that each is for, its shape."""
+
     def _define(self, x: Buffer, indices: Buffer, updates: Buffer) -> Compute:
         check_index_dtype(indices.dtype)
         if updates.dtype is not x.dtype:
@@ -96,6 +102,30 @@ class _Scatter(LoopOperator):
             with np.errstate(all="ignore"):
                 _REDUCTIONS[self._reduction].at(result, offsets, values)
         return [Tensor(convert(result, dtype).reshape(x.shape))]
+
+    def parallel_steps(
+        self, inputs: Sequence[Buffer], outputs: Sequence[Buffer], target: GpuTarget
+    ) -> list[ParallelStep]:
+        (x, indices, updates), (result,) = inputs, outputs
+        axes, rules, row, width = self._rows(x, indices)
+        rows, number, column = (
+            product(x.shape[: len(x.shape) - len(width)]),
+            build.ravel(axes, extents(axes)),
+            Axis("column", product(width)),
+        )
+        dtype = self._accumulator_dtype(x.dtype, updates.elements, x.elements)
+        running = result if dtype is x.dtype else Buffer("running", dtype, result.shape)
+        value = build.cast(view(updates, updates.elements)[number * column.extent + column], dtype)
+        update = Put(running, [*axes, column], row * column.extent + column, value, combine=self._reduction)
+        steps: list[ParallelStep] = [Require(axes, rules)] if rules else []
+        if self.aliased_operand is None or running is not result:
+            steps.append(Fill.of(running, lambda *at: build.cast(x[at], dtype)))
+        if self._reduction is None:  # the updates of a row first agree on which of them is the last
+            last, own = Buffer("last", INT64, (rows,)), build.cast(number, INT64)
+            steps += [Put(last, axes, row, build.const(0, INT64)), Put(last, axes, row, own, combine="max")]
+            update = replace(update, mask=build.op("eq", last[row], own))
+        rounding = [Fill.of(result, lambda *at: build.cast(running[at], x.dtype))] if running is not result else []
+        return [*steps, update, *rounding]
 
     def body(self, inputs: Sequence[Buffer], outputs: Sequence[Buffer], context: LoweringContext) -> OpaqueBody:
         x, indices, updates, result = flat = [
@@ -188,6 +218,12 @@ class _ScatterElements(_Scatter):
         places[self._axis] = indices
         return np.arange(math.prod(shape)).reshape(shape)[tuple(places)]
 
+    def _rows(self, x: Buffer, indices: Buffer) -> tuple[Sequence[Axis], list[Rule], Expr, Sequence[Size]]:
+        axes, axis = axes_over(indices.shape), self._axis % len(x.shape)
+        bounds, index = IndexRange(x.shape[axis], self._about), build.cast(indices[axes], INT64)
+        place = [*axes[:axis], build.cast(bounds.from_start(index), INDEX), *axes[axis + 1 :]]
+        return axes, [bounds.rule(index, build.ravel(axes, indices.shape))], build.ravel(place, x.shape), ()
+
     def _loops(self, emitter: _ScatterEmitter, indices: Buffer, shapes: Sequence[tuple[Size, ...]]) -> Block:
         """An update moves only along the axis, so threads can divide any other axis without conflicts."""
         (shape, counts), threads = shapes, emitter.threads_for(indices.elements)
@@ -253,6 +289,14 @@ class _ScatterND(_Scatter):
         for place, column in enumerate(columns):
             IndexRange(shape[place], self._about).check(column, range(place, indices.size, depth))
         return np.broadcast_to(np.arange(math.prod(shape)).reshape(shape)[columns], (*rows, *shape[depth:]))
+
+    def _rows(self, x: Buffer, indices: Buffer) -> tuple[Sequence[Axis], list[Rule], Expr, Sequence[Size]]:
+        axes, depth, rules, places = axes_over(indices.shape[:-1]), static(indices.shape[-1]), [], []
+        for place, size in enumerate(x.shape[:depth]):
+            bounds, index = IndexRange(size, self._about), build.cast(indices[(*axes, place)], INT64)
+            rules.append(bounds.rule(index, build.ravel(axes, indices.shape[:-1]) * depth + place))
+            places.append(build.cast(bounds.from_start(index), INDEX))
+        return axes, rules, build.ravel(places, x.shape[:depth]), x.shape[depth:]
 
     def _loops(self, emitter: _ScatterEmitter, indices: Buffer, shapes: Sequence[tuple[Size, ...]]) -> Block:
         shape, (*counts, last) = shapes

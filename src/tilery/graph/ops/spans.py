@@ -9,16 +9,18 @@ from typing import Any
 
 import numpy as np
 
+from tilery.codegen.triton.targets import GpuTarget
 from tilery.graph.builder import Value, apply
 from tilery.graph.opaque import LoopOperator, LoweringContext, OpaqueBody, only_a_type
 from tilery.graph.operator import register
 from tilery.graph.ops import checks
 from tilery.graph.ops.indices import bounds_failure, check_index_dtype
+from tilery.graph.parallel_steps import Fill, ParallelStep, Require, Rule
 from tilery.graph.sizes import Dimension, size_of
 from tilery.graph.types import Tensor
 from tilery.ir import build
-from tilery.ir.compute.definition import Compute
-from tilery.ir.expressions import Buffer, Size, static
+from tilery.ir.compute.definition import Compute, axes_over
+from tilery.ir.expressions import Buffer, Expr, Size, static
 from tilery.ir.statements import Function, Service, Store, branch, loop
 from tilery.support.dtypes import INT64
 from tilery.support.events import Failure, error_of
@@ -57,16 +59,25 @@ class _CheckedSpans(LoopOperator):
             raise error_of(self._failure, int(wrong), static(self._count))
         return [Tensor(values)]
 
+    def parallel_steps(
+        self, inputs: Sequence[Buffer], outputs: Sequence[Buffer], target: GpuTarget
+    ) -> list[ParallelStep]:
+        (values,), (result,), axes = inputs, outputs, axes_over(inputs[0].shape)
+        value = build.cast(values[axes], INT64)
+        rule = Rule(self._is_legal(value), self._failure, (value, build.index(self._count)))
+        return [Require(axes, [rule]), Fill(result, Compute.of(axes, value))]
+
+    def _is_legal(self, value: Expr) -> Expr:
+        low, high = (build.cast(build.index(end), INT64) for end in self._limits)
+        return (value >= low) & (value <= high)
+
     def body(self, inputs: Sequence[Buffer], outputs: Sequence[Buffer], context: LoweringContext) -> OpaqueBody:
         given, result = (Buffer(each.name, each.dtype, (each.elements,)) for each in (*inputs, *outputs))
         place = build.counter("place", given.elements)
-        value, (low, high) = (
-            build.cast(given[place], INT64),
-            (build.cast(build.index(end), INT64) for end in self._limits),
-        )
+        value = build.cast(given[place], INT64)
         context.failures.append(self._failure)
         report = Service("fail", context.record, (build.index(len(context.failures)), value, build.index(self._count)))
-        step = (*branch((value >= low) & (value <= high), (), (report,)), Store(result, (place,), value))
+        step = (*branch(self._is_legal(value), (), (report,)), Store(result, (place,), value))
         steps = loop(place, build.index(given.elements), step)
         return OpaqueBody(Function(self.name, (given, result, context.record), steps), ())
 

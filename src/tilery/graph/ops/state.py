@@ -7,6 +7,7 @@ where the new one can be computed in the same memory.
 from collections.abc import Sequence
 from typing import Any
 
+from tilery.codegen.triton.targets import GpuTarget
 from tilery.graph.builder import apply, required_builder
 from tilery.graph.node import Node
 from tilery.graph.opaque import LoopOperator, LoweringContext, OpaqueBody, only_a_type
@@ -14,6 +15,7 @@ from tilery.graph.operator import register
 from tilery.graph.ops import checks
 from tilery.graph.ops.checks import shape_text
 from tilery.graph.ops.tasks import parallel_chunks, thread_count
+from tilery.graph.parallel_steps import Fill, ParallelStep
 from tilery.graph.types import Tensor
 from tilery.ir import build
 from tilery.ir.compute.definition import Compute
@@ -45,6 +47,11 @@ class _Assign(LoopOperator):
     def forward(self, inputs: Sequence[Tensor]) -> list[Tensor]:
         self.forward_types([Tensor(tensor).type for tensor in inputs])
         return [Tensor(inputs[1])]
+
+    def parallel_steps(
+        self, inputs: Sequence[Buffer], outputs: Sequence[Buffer], target: GpuTarget
+    ) -> list[ParallelStep]:
+        return [Fill(outputs[0], Compute.reading(inputs[1]))]
 
     def body(self, inputs: Sequence[Buffer], outputs: Sequence[Buffer], context: LoweringContext) -> OpaqueBody:
         old, value, new = (Buffer(each.name, each.dtype, (each.elements,)) for each in (*inputs, *outputs))

@@ -3,11 +3,13 @@
 from collections.abc import Sequence
 from functools import reduce
 
+from tilery.codegen.triton.targets import GpuTarget
 from tilery.graph.builder import Value, apply
 from tilery.graph.opaque import LoopOperator, LoweringContext, OpaqueBody, only_a_type
 from tilery.graph.operator import Operator, register
 from tilery.graph.ops import checks
 from tilery.graph.ops.padding import padded_read
+from tilery.graph.parallel_steps import ParallelStep
 from tilery.graph.types import Tensor
 from tilery.ir import build
 from tilery.ir.compute.definition import Compute, axes_over
@@ -38,6 +40,11 @@ class _RowsAsWords(LoopOperator):
     @formerly(inputs="tensors")
     def forward(self, inputs: Sequence[Tensor]) -> list[Tensor]:
         return [Tensor(Tensor(inputs[0]).numpy().copy(order="C").view(INT32.numpy))]
+
+    def parallel_steps(
+        self, inputs: Sequence[Buffer], outputs: Sequence[Buffer], target: GpuTarget
+    ) -> list[ParallelStep]:
+        return []
 
     def body(self, inputs: Sequence[Buffer], outputs: Sequence[Buffer], context: LoweringContext) -> OpaqueBody:
         return OpaqueBody(Function(self.name, (), ()), ["a view, which runs no code"])

@@ -14,6 +14,7 @@ from torch.fx import GraphModule
 
 from tilery.interop.aten import operators  # noqa: F401 (importing fills the table)
 from tilery.interop.aten.partitioning import Partition
+from tilery.interop.aten.parts import PartOptions
 from tilery.interop.aten.program import Roles, program_of
 from tilery.interop.aten.table import aten, entry_for
 from tilery.support.errors import ArgumentError, UnsupportedModelError, brief, choices
@@ -31,7 +32,9 @@ class Options:
     fallback: bool = True
     """Whether an operator outside the table runs in torch, or is an error."""
     winograd: bool = True
-    """As for `from_onnx`. It applies to packed weights."""
+    """As for `from_onnx`. It applies to packed weights, on a CPU."""
+    triton: bool = False
+    """Whether tensors on the CPU get a GPU's code too, in Triton's interpreter."""
 
 
 def compile_graph(
@@ -77,15 +80,21 @@ class _Compiler:
         partition = Partition(module.graph)
         self._report(partition.fallbacks, kind)
         roles = Roles(is_backward=kind == "backward")
+        backend = "triton" if self._options.triton or partition.device.type == "cuda" else "llvm"
         if kind != "backward":
             metadata = TracingContext.get().fw_metadata
             if kind == "forward":
                 roles = Roles(first_saved=metadata.num_forward)
-            else:
+            elif backend == "llvm":  # a GPU packs no weights
                 roles = Roles(
                     weights=frozenset(metadata.static_input_indices) - {*metadata.mutated_inp_runtime_indices}
                 )
-        run = program_of(module, partition, roles, uses_winograd=self._options.winograd)
+        run = program_of(
+            module,
+            partition,
+            roles,
+            PartOptions(backend, partition.device, self._options.winograd and backend == "llvm"),
+        )
 
         def call(arguments: list[Any]) -> Any:
             return run(*arguments)

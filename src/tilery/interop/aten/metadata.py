@@ -34,7 +34,7 @@ def dtype_of_fake(fake: Any) -> DType:
     """Raises unless it is a tensor that compiled code can take."""
     if not isinstance(fake, torch.Tensor):
         raise UnsupportedModelError("it takes or gives something other than tensors and numbers")
-    if fake.device.type != "cpu" or fake.layout != torch.strided or fake.is_nested:
+    if fake.device.type not in ("cpu", "cuda") or fake.layout != torch.strided or fake.is_nested:
         raise UnsupportedModelError(f"a tensor is {fake.layout}, on the device {fake.device.type}")
     if fake.dtype not in TILERY_DTYPES or fake.is_neg():
         raise UnsupportedModelError(f"a tensor is {'a negated view' if fake.is_neg() else fake.dtype}")
@@ -136,3 +136,10 @@ def is_dense(fake: Any) -> bool:
 
 def inverse(order: Sequence[int]) -> Order:
     return tuple(sorted(range(len(order)), key=order.__getitem__))
+
+
+def devices_in(fake: Any) -> set[torch.device]:
+    """Those of its tensors."""
+    if isinstance(fake, tuple | list):
+        return set().union(*map(devices_in, fake))
+    return {fake.device} if isinstance(fake, torch.Tensor) else set()

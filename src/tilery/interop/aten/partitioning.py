@@ -11,7 +11,7 @@ from enum import Enum, auto
 import torch
 from torch.fx import Graph, Node
 
-from tilery.interop.aten.metadata import SYMBOLIC, fake_of, hint, is_dense, sizes_in, symbols_in
+from tilery.interop.aten.metadata import SYMBOLIC, devices_in, fake_of, hint, is_dense, sizes_in, symbols_in
 from tilery.interop.aten.table import aten
 from tilery.interop.aten.translation import Trials, known_at_compile_time
 
@@ -42,6 +42,9 @@ class Partition:
             graph.erase_node(node)  # tracing has checked it
         graph.eliminate_dead_code()
         self.nodes = [node for node in graph.nodes if node.op != "output"]
+        on_gpus = (each for node in self.nodes for each in devices_in(fake_of(node)) if each.type == "cuda")
+        self.device = next(on_gpus, torch.device("cpu"))
+        """Where the parts run: on the graph's first GPU, if it uses any."""
         self.kinds: dict[Node, Kind] = {}
         self.symbol_sources: dict[str, tuple[Node, int | None]] = {}
         """For each symbol: a number that it is, or a tensor and the axis that it is the size of."""
@@ -69,13 +72,20 @@ class Partition:
         if isinstance(fake_of(node), (*SYMBOLIC, int, float)) and not node.is_impure():
             return Kind.NUMBER
         sizes = [fake_of(each) for each in (node, *node.all_input_nodes)]
-        obstacle = trials.obstacle(node)
+        obstacle = trials.obstacle(node) or self._device_obstacle(node)
         if obstacle is None and not self.symbol_sources.keys() >= set(symbols_in(sizes)):
             obstacle = "one of its sizes is not known before it runs"
         if obstacle is None:
             return Kind.VIEW if is_alias(node) else Kind.COMPILED
         self._obstacles[node] = obstacle
         return Kind.TORCH
+
+    def _device_obstacle(self, node: Node) -> str | None:
+        """torch lets a GPU's operator take a single number from the host, and so does a part."""
+        operands = [fake for fake in map(fake_of, node.all_input_nodes) if getattr(fake, "ndim", 1) or not fake.is_cpu]
+        results = [fake_of(user) for user in node.users] if isinstance(fake_of(node), tuple | list) else fake_of(node)
+        others = devices_in([results, operands]) - {self.device}
+        return f"a tensor is on {others.pop()}, and the compiled parts run on {self.device}" if others else None
 
     def _note_symbols(self, node: Node) -> None:
         fake = fake_of(node)

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cache, partial
 from itertools import count
 from operator import methodcaller
 from typing import Any, NamedTuple
@@ -17,6 +18,7 @@ import tilery.op as O
 from tilery.arrays.torch_tensors import TENSOR_READER, empty_strided, view_of_values
 from tilery.backends.compiling import compile
 from tilery.codegen.loader.executable import Executable
+from tilery.codegen.loader.parameters import Parameter
 from tilery.codegen.loader.shared_runtime import notice_torch
 from tilery.graph.builder import Value
 from tilery.graph.graph import Graph
@@ -44,6 +46,13 @@ _MAX_KNOWN_SIZES = 256
 
 
 @dataclass(frozen=True)
+class PartOptions:
+    backend: str
+    device: torch.device
+    uses_winograd: bool
+
+
+@dataclass(frozen=True)
 class PartSource:
     nodes: Sequence[Node]
     inputs: Sequence[Node]
@@ -54,7 +63,7 @@ class PartSource:
     """The positions of the inputs that may be packed."""
     free_outputs: Collection[Node]
     """Those whose layout the compiler may choose."""
-    uses_winograd: bool
+    options: PartOptions
 
 
 class Part:
@@ -79,8 +88,9 @@ class Part:
         return compiled_part
 
     def _compiled(self, inputs: Sequence[Any]) -> _CompiledPart:
+        kind = _GpuPart if self._source.options.backend == "triton" else _CompiledPart
         with self._compiling:
-            self._unpacked = self._unpacked or _CompiledPart(self._source, inputs, ())
+            self._unpacked = self._unpacked or kind(self._source, inputs, ())
             return self._unpacked
 
     def _compiled_with_weights(self, inputs: Sequence[Any], places: Sequence[int]) -> _CompiledPart:
@@ -105,6 +115,10 @@ class Part:
 _NEED_STRIDES = (torch.ops.aten.view.default, torch.ops.aten._unsafe_view.default)
 
 
+_Layout = tuple[tuple[int, ...], tuple[int, ...], Any]
+"""A result's shape, strides and dtype."""
+
+
 class _Binding(NamedTuple):
     """A compiled part for one set of sizes."""
 
@@ -112,8 +126,7 @@ class _Binding(NamedTuple):
     executable: Executable
     carriers: tuple[Any, ...]
     """An empty array for each symbol, whose first size is its value."""
-    results: list[tuple[tuple[int, ...], tuple[int, ...], Any]]
-    """The shape, strides and dtype of each."""
+    results: list[_Layout]
 
 
 class _CompiledPart:
@@ -126,11 +139,18 @@ class _CompiledPart:
         """For the inputs that the dispatcher cannot take as they are, by their positions among those passed."""
         self._is_random = False
         graph = rewritten(self._graph(inputs, constants), small_constants.evaluate)
-        graph = optimised(graph, uses_winograd=source.uses_winograd, finds_attention=False)
+        graph = optimised(graph, uses_winograd=source.options.uses_winograd, finds_attention=False)
         graph, self._orders = self._with_free_layouts(graph)
         self._permuted = [(place, order) for place, order in enumerate(self._orders) if order != tuple(sorted(order))]
-        self._module = compile(graph, hints={name: source.hints[name] for name in source.symbols})
-        self._bindings: dict[tuple[int, ...], _Binding] = {}
+        self._compile = partial(
+            compile, graph, backend=source.options.backend, device=source.options.device,
+            hints={name: source.hints[name] for name in source.symbols},
+        )  # fmt: skip
+        self._bindings: dict[Hashable, Any] = {}
+        self._load()
+
+    def _load(self) -> None:
+        self._module = self._compile()
         notice_torch()
 
     def _graph(self, inputs: Sequence[Any], constants: Collection[int]) -> Graph:
@@ -174,10 +194,14 @@ class _CompiledPart:
                 results[place] = results[place].sources[0]
         return Graph(graph.name, graph.inputs_nodes, results), orders
 
-    def run(self, inputs: tuple[Any, ...], sizes: tuple[int, ...]) -> Sequence[Any]:
+    def _converted(self, inputs: tuple[Any, ...]) -> list[Any]:
         given = list(inputs) if self._passed is None else [inputs[place] for place in self._passed]
         for place, convert in self._conversions:
             given[place] = convert(given[place])
+        return given
+
+    def run(self, inputs: tuple[Any, ...], sizes: tuple[int, ...]) -> Sequence[Any]:
+        given = self._converted(inputs)
         if self._is_random:
             given.append(empty_strided((), (), torch.int64).random_())
         attempt, executable, carriers, types = self._bindings.get(sizes) or self._bind(given, sizes)
@@ -194,18 +218,51 @@ class _CompiledPart:
         carriers = tuple(np.empty((size, 0), bool) for size in sizes)
         executable = self._module.executable_for([*map(_as_array, given), *carriers])
         executable.limit_threads(torch.get_num_threads())  # Dynamo compiles again when that changes
+        binding = _Binding(
+            executable.attempt_with(TENSOR_READER), executable, carriers, self._layouts(executable.outputs)
+        )
+        self._remember(sizes, binding)
+        return binding
+
+    def _remember(self, key: Hashable, binding: Any) -> None:
+        if len(self._bindings) >= _MAX_KNOWN_SIZES:
+            self._bindings = {}
+        self._bindings[key] = binding
+
+    def _layouts(self, outputs: Sequence[Parameter]) -> list[_Layout]:
         results = []
-        for node, order, output in zip(self._source.outputs, self._orders, executable.outputs, strict=True):
+        for node, order, output in zip(self._source.outputs, self._orders, outputs, strict=True):
             fake, shape = fake_of(node), tuple(output.shape[axis] for axis in inverse(order))
             is_as_traced = node not in self._source.free_outputs and all(type(each) is int for each in fake.stride())
             is_exact = is_as_traced and not symbols_in(fake) and is_dense(fake)
             results.append((shape, tuple(fake.stride()) if is_exact else dense_strides(shape, order), fake.dtype))
-        if len(self._bindings) >= _MAX_KNOWN_SIZES:
-            self._bindings = {}
-        binding = self._bindings[sizes] = _Binding(
-            executable.attempt_with(TENSOR_READER), executable, carriers, results
+        return results
+
+
+class _GpuPart(_CompiledPart):
+    """It follows torch's setting for TF32 products, which may change between calls."""
+
+    def _load(self) -> None:
+        self._modules = cache(lambda allows_tf32: self._compile(tf32=allows_tf32))
+
+    def run(self, inputs: tuple[Any, ...], sizes: tuple[int, ...]) -> Sequence[Any]:
+        device, allows_tf32 = self._source.options.device, torch.backends.cuda.matmul.fp32_precision == "tf32"
+        given = [
+            each.resolve_neg() if getattr(each, "device", None) == device else torch.as_tensor(each, device=device)
+            for each in self._converted(inputs)
+        ]
+        if self._is_random:
+            given.append(torch.empty((), dtype=torch.int64, device=device).random_())
+        if (binding := self._bindings.get((sizes, allows_tf32))) is None:
+            carriers = [torch.empty((size, 0), dtype=torch.bool, device=device) for size in sizes]
+            call: Any = self._modules(allows_tf32).executable_for([*given, *carriers])
+            self._remember((sizes, allows_tf32), binding := (call, carriers, self._layouts(call.outputs)))
+        call, carriers, layouts = binding
+        results = [torch.empty_strided(shape, strides, dtype=dtype, device=device) for shape, strides, dtype in layouts]
+        call.on_tensors(
+            [*given, *carriers], [each.permute(order) for each, order in zip(results, self._orders, strict=True)]
         )
-        return binding
+        return results
 
 
 def _constant(tensor: Any) -> Value:

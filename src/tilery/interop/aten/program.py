@@ -11,7 +11,7 @@ from torch.fx.node import map_arg
 
 from tilery.interop.aten.metadata import Order, fake_of, inverse, is_dense, memory_order, symbols_in
 from tilery.interop.aten.partitioning import Kind, Partition
-from tilery.interop.aten.parts import Part, PartSource
+from tilery.interop.aten.parts import Part, PartOptions, PartSource
 from tilery.interop.aten.translation import known_at_compile_time
 
 
@@ -26,8 +26,8 @@ class Roles:
     is_backward: bool = False
 
 
-def program_of(module: GraphModule, partition: Partition, roles: Roles, *, uses_winograd: bool) -> Callable[..., Any]:
-    return _Writer(module, partition, roles, uses_winograd).function()
+def program_of(module: GraphModule, partition: Partition, roles: Roles, options: PartOptions) -> Callable[..., Any]:
+    return _Writer(module, partition, roles, options).function()
 
 
 def _in_order(tensor: Any, order: Order) -> Any:
@@ -36,8 +36,8 @@ def _in_order(tensor: Any, order: Order) -> Any:
 
 
 class _Writer:
-    def __init__(self, module: GraphModule, partition: Partition, roles: Roles, uses_winograd: bool) -> None:
-        self._module, self._partition, self._roles, self._uses_winograd = module, partition, roles, uses_winograd
+    def __init__(self, module: GraphModule, partition: Partition, roles: Roles, options: PartOptions) -> None:
+        self._module, self._partition, self._roles, self._options = module, partition, roles, options
         self._graph = Graph()
         self._copies: dict[Node, Node] = {}
         self._inputs: dict[Node, Node] = {}
@@ -97,7 +97,7 @@ class _Writer:
                 nodes, operands, outputs, symbols, partition.hints,
                 weights=[place for place, node in enumerate(operands) if node in weights],
                 free_outputs={node for node in outputs if self._is_only_saved(node)},
-                uses_winograd=self._uses_winograd,
+                options=self._options,
             )
         )  # fmt: skip
         given = [self._inputs.get(node) or self._copy_of(node) for node in operands]

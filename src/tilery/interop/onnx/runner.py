@@ -18,13 +18,14 @@ from tilery.support.forks import cached_property
 class Runner:
     """It sees the inputs' data. So where a rank or an axis depends on one, that can be compiled in as a constant."""
 
-    def __init__(self, model: Model, shapes: Mapping[str, Any]) -> None:
-        self.model, self._shapes = model, shapes
+    def __init__(self, model: Model, shapes: Mapping[str, Any], options: Mapping[str, Any] | None = None) -> None:
+        """`options` are those of `tilery.compile`."""
+        self.model, self._shapes, self._options = model, shapes, options or {}
         self._constant_inputs: set[str] = set()
         self._specialised = lru_cache(MAX_SPECIALISATIONS)(self._compiled)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Runner, (self.model, self._shapes)
+        return Runner, (self.model, self._shapes, self._options)
 
     @cached_property
     def module(self) -> Module | None:
@@ -33,7 +34,7 @@ class Runner:
             graph = self.model.graph(self.model.input_types(self._shapes))
         except NeedsValuesError:
             return None
-        return None if graph.why_specialised else compile(graph)
+        return None if graph.why_specialised else compile(graph, **self._options)
 
     def run(self, feed: Mapping[str, Any]) -> tuple[Any, ...]:
         """`feed` has an array for each input, in the model's order."""
@@ -57,4 +58,4 @@ class Runner:
             for (name, each), own in zip(self.model.input_types(sizes).items(), given, strict=True)
         }
         values = {name: np.ndarray(sizes[name], types[name].dtype, content) for name, content in contents}
-        return compile(self.model.graph(types, values))
+        return compile(self.model.graph(types, values), **self._options)

@@ -7,6 +7,8 @@ from collections.abc import Mapping, Sequence
 from copy import deepcopy
 from dataclasses import dataclass, field
 from enum import IntEnum
+from importlib.util import find_spec
+from itertools import chain, repeat
 from typing import Any
 
 import numpy as np
@@ -16,10 +18,11 @@ from tilery.codegen.loader.shared_runtime import set_num_threads
 from tilery.interop.onnx.description import ModelMetadata, NodeArg
 from tilery.interop.onnx.model import Model
 from tilery.interop.onnx.runner import Runner
+from tilery.runtime.gpu.cuda import why_no_gpu
 from tilery.support.dtypes import as_dtype
 from tilery.support.errors import ArgumentError, brief, choices
 
-_PROVIDER = "CPUExecutionProvider"
+_CPU, _CUDA = "CPUExecutionProvider", "CUDAExecutionProvider"
 
 
 class GraphOptimizationLevel(IntEnum):
@@ -54,7 +57,24 @@ class SessionOptions:
 
 
 def get_available_providers() -> list[str]:
-    return [_PROVIDER]
+    """CUDA's is among them if there is a GPU, and Triton."""
+    return [_CUDA] * (find_spec("triton") is not None and why_no_gpu() is None) + [_CPU]
+
+
+def _compile_options(providers: Sequence[Any], provider_options: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
+    """For the first provider that is available. Unlike ONNX Runtime, it uses TF32 only if `use_tf32` says so."""
+    given = dict(
+        each if isinstance(each, tuple) else (each, options)
+        for each, options in zip(providers, chain(provider_options, repeat({})), strict=False)
+    )
+    if next((name for name in given if name in (_CPU, _CUDA)), None) == _CUDA and _CUDA in get_available_providers():
+        return {
+            "device": f"cuda:{given[_CUDA].get('device_id', 0)}",
+            "tf32": str(given[_CUDA].get("use_tf32")) in ("1", "True"),
+        }
+    if given and _CPU not in given:
+        warnings.warn(f"the providers {choices(given)} are not available; {_CPU} is used", stacklevel=3)
+    return {}
 
 
 class InferenceSession:
@@ -69,16 +89,15 @@ class InferenceSession:
         *,
         disabled_optimizers: Any = None,
     ) -> None:
-        """`sess_options` is Tilery's `SessionOptions` or ONNX Runtime's. Any provider means the CPU."""
-        names = [each[0] if isinstance(each, tuple) else each for each in providers or ()]
-        if names and _PROVIDER not in names:
-            warnings.warn(f"the providers {choices(names)} are not available; {_PROVIDER} is used", stacklevel=2)
+        """`sess_options` is Tilery's `SessionOptions` or ONNX Runtime's. The providers are CUDA's and the CPU's."""
+        options = _compile_options(providers or (), provider_options or ())
+        self._providers = [_CUDA] * bool(options) + [_CPU]
         if threads := getattr(sess_options, "intra_op_num_threads", 0):
             set_num_threads(threads)
-        self._model = model = Model(path_or_bytes)
+        self._model = model = Model(path_or_bytes, uses_winograd=not options)
         declared = {size for type_ in model.inputs.values() for size in type_.shape or ()}
         overrides = getattr(sess_options, "free_dimensions", {})
-        self._runner = Runner(model, {name: size for name, size in overrides.items() if name in declared})
+        self._runner = Runner(model, {name: size for name, size in overrides.items() if name in declared}, options)
         self._places = {name: place for place, (name, _) in enumerate(model.outputs)}
         _ = self.module  # compiled now, so that the first request does not wait
 
@@ -128,4 +147,4 @@ class InferenceSession:
         return deepcopy(self._model.description.metadata)
 
     def get_providers(self) -> list[str]:
-        return get_available_providers()
+        return list(self._providers)

@@ -6,5 +6,6 @@ which they combine terms never depends on the number of threads, so results are 
 
 Read `reducers` first, then `segments` (edges sorted by row) and `scatters` (edges in any order). `pointers` converts
 between the two forms, and `arrays` checks operands. `graphs` sorts a graph once, for products, `edge_dots` and
-`attention`. It may import `tile` and the layers below that.
+`attention`. `operators` puts them into graphs, where a GPU gets `gpu_segments` and `gpu_steps`.
+It may import `tile` and the layers below that.
 """

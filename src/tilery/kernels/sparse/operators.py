@@ -1,9 +1,11 @@
 """The sparse primitives as graph operators, which launch the same kernels inside a graph's own native call.
 
-Their operands are those of the functions of the same names. A bad index fails a check that does not name it.
+Their operands are those of the functions of the same names. On a CPU, a bad index fails a check that does not
+name it.
 """
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 from tilery import tile
@@ -11,11 +13,13 @@ from tilery.graph.builder import Value, apply
 from tilery.graph.operator import Operator, register
 from tilery.graph.ops import checks
 from tilery.graph.ops.composition import dtype_of, shape_of, with_dtype
+from tilery.graph.parallel_steps import Launches, ParallelStep
 from tilery.graph.sizes import size_of
 from tilery.graph.types import TensorType
+from tilery.ir import build
 from tilery.ir.expressions import Buffer
 from tilery.ir.hints import estimate
-from tilery.kernels.sparse import edge_dots, pointers, scatters, segments
+from tilery.kernels.sparse import edge_dots, gpu_segments, gpu_steps, pointers, scatters, segments
 from tilery.kernels.sparse.reducers import accumulator_dtype, chunk_of, fill, identity
 from tilery.support.dtypes import INT32, INT64, LONG_SUM, DType, as_dtype
 from tilery.support.target import CACHE_LINE, host
@@ -29,9 +33,13 @@ _FILLED_BLOCK = 1 << 15
 class _SparseOperator(TileOperator):
     def __init__(
         self, name: str, attrs: dict[str, Any], output_type: Callable[..., Any], launcher: Callable[..., None],
-        workspace: Callable[..., list[Buffer]] = lambda *_: [],
+        for_gpu: Callable[..., list[ParallelStep]], workspace: Callable[..., list[Buffer]] = lambda *_: [],
     ) -> None:  # fmt: skip
-        super().__init__(name, attrs, output_type, [launcher], is_built_in=True)
+        """`for_gpu` takes the inputs and then the outputs."""
+        super().__init__(
+            name, attrs, output_type, [launcher], is_built_in=True,
+            for_gpu=lambda inputs, outputs, _: for_gpu(*inputs, *outputs),
+        )  # fmt: skip
         self._workspace = workspace
 
     def workspace(self, operands: Sequence[Buffer]) -> list[Buffer]:
@@ -57,8 +65,8 @@ def _batch_stride(index: Any) -> Any:
     return 0 if isinstance(index.shape[0], int) and index.shape[0] == 1 else index.shape[1]
 
 
-def _accumulator(values: Value, reduce: str, edges: Any, rows: Any) -> DType:
-    is_long = isinstance(edges, int) and isinstance(rows, int) and edges > LONG_SUM * rows
+def _accumulator(values: Value, reduce: str, edges: Any, rows: Any, is_long: bool = False) -> DType:
+    is_long = is_long or (isinstance(edges, int) and isinstance(rows, int) and edges > LONG_SUM * rows)
     return accumulator_dtype(dtype_of(values), reduce, is_long)
 
 
@@ -94,12 +102,18 @@ def _scatter_rows(extents: Any, reduce: Any, empty: Any, with_arg: Any, dtype: A
                 totals, counts, arg, counts.size, edges, per_block, width, chunk, reduce, empty
             )
 
+    def for_gpu(src: Buffer, index: Buffer, totals: Buffer, arg: Buffer) -> list[ParallelStep]:
+        return gpu_steps.scatter_rows(src, index, totals, arg if with_arg else None, reduce, empty)
+
     attrs = {"extents": (count,), "reduce": reduce, "empty": empty, "with_arg": with_arg, "dtype": wide.name}
-    return _SparseOperator("scatter_rows", attrs, output_type, launch, workspace)
+    return _SparseOperator("scatter_rows", attrs, output_type, launch, for_gpu, workspace)
 
 
-def scatter_rows(src: Value, index: Value, rows: Any, reduce: str, empty: str, with_arg: bool) -> tuple[Value, Value]:
-    wide = _accumulator(src, reduce, shape_of(src)[1], rows)
+def scatter_rows(
+    src: Value, index: Value, rows: Any, reduce: str, empty: str, with_arg: bool, *, is_long: bool = False
+) -> tuple[Value, Value]:
+    """`is_long` says that the rows have very many edges, where the sizes do not show that."""
+    wide = _accumulator(src, reduce, shape_of(src)[1], rows, is_long)
     attrs = {"extents": [rows], "reduce": reduce, "empty": empty, "with_arg": with_arg, "dtype": wide.name}
     totals, arg = apply("scatter_rows", [src, index], attrs)
     return with_dtype(totals, dtype_of(src)), arg
@@ -117,7 +131,9 @@ def _gather_rows(pads: Any) -> Operator:
     def output_type(src: Any, index: Any) -> TensorType:
         return TensorType((src.shape[0], index.shape[1], src.shape[2]), src.dtype)
 
-    return _SparseOperator("gather_rows", {"pads": pads}, output_type, launch)
+    return _SparseOperator(
+        "gather_rows", {"pads": pads}, output_type, launch, partial(gpu_steps.gather_rows, pads=pads)
+    )
 
 
 @register("reduce_segments")
@@ -163,8 +179,35 @@ def _reduce_segments(op: Any, reduce: Any, empty: Any, with_arg: Any, dtype: Any
             ptr, None, out, arg, owners, pieces, piece_args, rows, stride, owners.size, width, chunk, reduce
         )
 
+    def launch_on_gpu(*tensors: Any) -> None:
+        *operands, out, arg, owners, pieces, piece_args = tensors
+        ptr, _, x, rhs = given = roles(operands)
+        batches, rows, edges, width = sizes(*given)
+        shape = (
+            rows,
+            edges,
+            0 if x is None else x.shape[0],
+            _batch_stride(ptr),
+            int(width),
+            0 if rhs is None else int(rhs.shape[-1]),
+        )
+        outputs, scratch = (out, arg if with_arg else None), (owners, pieces, piece_args if with_arg else None)
+        gpu_segments.launch(given, outputs, scratch, batches, shape, (op, reduce, empty, wide))
+
+    def for_gpu(*tensors: Buffer) -> list[ParallelStep]:
+        *operands, out, arg = tensors
+        ptr, indices, x, _ = given = roles(operands)
+        batches, _, edges, width = sizes(*given)
+        steps: list[ParallelStep] = [gpu_steps.in_range("indptr", ptr, edges + 1, must_ascend=True)]
+        if x is not None:
+            steps.append(gpu_steps.sources_in_range(indices, ptr, x.shape[0]))
+        count = batches * build.ceildiv(edges, gpu_segments.PIECE)
+        shapes = ("owners", INT64, 1), ("pieces", wide, width), ("piece_args", INT64, width * with_arg)
+        scratch = [Buffer(name, dtype, (count * size,)) for name, dtype, size in shapes]
+        return [*steps, Launches(launch_on_gpu, operands, [out, arg, *scratch], when=build.index(out.elements) > 0)]
+
     attrs = {"op": op, "reduce": reduce, "empty": empty, "with_arg": with_arg, "dtype": wide.name}
-    return _SparseOperator("reduce_segments", attrs, output_type, launch, workspace)
+    return _SparseOperator("reduce_segments", attrs, output_type, launch, for_gpu, workspace)
 
 
 def reduce_segments(
@@ -203,7 +246,9 @@ def _edge_dots(heads: Any) -> Operator:
     def output_type(x: Any, sources: Any, y: Any, targets: Any) -> TensorType:
         return TensorType((sources.shape[0], heads), x.dtype)
 
-    return _SparseOperator("edge_dots", {"heads": checks.integer(heads, "heads", 0)}, output_type, launch)
+    return _SparseOperator(
+        "edge_dots", {"heads": checks.integer(heads, "heads", 0)}, output_type, launch, gpu_steps.edge_dots
+    )
 
 
 @register("expand_pointers")
@@ -214,7 +259,13 @@ def _expand_pointers(extents: Any) -> Operator:
         pointers.expand_kernel[ptr.shape[0]](ptr, index, ptr.shape[1] - 1, index.shape[1])
 
     attrs = {"extents": (edges,)}
-    return _SparseOperator("expand_pointers", attrs, lambda ptr: TensorType((ptr.shape[0], edges), "int64"), launch)
+    return _SparseOperator(
+        "expand_pointers",
+        attrs,
+        lambda ptr: TensorType((ptr.shape[0], edges), "int64"),
+        launch,
+        gpu_steps.expand_pointers,
+    )
 
 
 @register("compress_indices")
@@ -227,7 +278,11 @@ def _compress_indices(extents: Any) -> Operator:
 
     attrs = {"extents": (count,)}
     return _SparseOperator(
-        "compress_indices", attrs, lambda index: TensorType((index.shape[0], count), "int64"), launch
+        "compress_indices",
+        attrs,
+        lambda index: TensorType((index.shape[0], count), "int64"),
+        launch,
+        gpu_steps.compress_indices,
     )
 
 
@@ -242,4 +297,4 @@ def _sort_edges(extents: Any) -> Operator:
     def output_type(index: Any) -> tuple[TensorType, ...]:
         return TensorType((count,), "int64"), TensorType(index.shape, "int64")
 
-    return _SparseOperator("sort_edges", {"extents": (count,)}, output_type, launch)
+    return _SparseOperator("sort_edges", {"extents": (count,)}, output_type, launch, gpu_steps.sort_edges)

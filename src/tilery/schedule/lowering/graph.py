@@ -174,7 +174,7 @@ class _GraphLowering:
 
     def _add_all(self, parts: Iterable[Part], conditions: dict[Expr, str]) -> None:
         for part in parts:
-            with _naming(node := part.kernel.node), noting() as assumed:
+            with naming(node := part.kernel.node), noting() as assumed:
                 if isinstance(node.operator, WhileLoop):
                     self._add_loop(part, conditions)
                 elif isinstance(node.operator, OpaqueOperator):
@@ -289,7 +289,7 @@ class _GraphLowering:
 
 
 @contextmanager
-def _naming(node: Node) -> Iterator[None]:
+def naming(node: Node) -> Iterator[None]:
     """Names the node that cannot be lowered for open sizes."""
     try:
         yield

@@ -59,10 +59,14 @@ class Partition:
         folds_planned: bool = True,
         given: Sequence[Buffer] = (),
         weights: Collection[Buffer] = (),
+        unexpanded: Collection[str] = (),
     ) -> None:
-        """A loop's body is `given` the buffers of its inputs, and those among `weights` are constant."""
+        """A loop's body is `given` the buffers of its inputs, and those among `weights` are constant.
+
+        The nodes whose uids are `unexpanded` keep their own definitions, as those with plans do.
+        """
         _check_schedulable(graph, plans)
-        self.graph = graph = _with_distinct_outputs(expanded(graph, plans))
+        self.graph = graph = _with_distinct_outputs(expanded(graph, {*plans, *unexpanded}))
         self.tensors = {node: buffer_for(node.name, node.type) for node in graph.all_nodes if not is_tuple(node)}
         self.tensors |= zip(graph.inputs_nodes, given, strict=False)
         self.outputs = [self.tensors[node] for node in graph.results]

@@ -10,10 +10,11 @@ import numpy as np
 
 from tilery.arrays.interchange import is_torch_compiling
 from tilery.codegen.loader.shared_runtime import get_num_threads
+from tilery.runtime.gpu.spans import is_on_gpu
 from tilery.support import forks
 from tilery.support.errors import ArgumentError, KernelError, brief, choices
 from tilery.tile.frontend.captures import frozen
-from tilery.tile.launching.grids import flattened
+from tilery.tile.launching.grids import HINT_NAMES, flattened, hints_in
 from tilery.tile.launching.jit import jit
 from tilery.tile.launching.kernel import Kernel, resolved, traced_launcher
 from tilery.tile.launching.tokens import token_for
@@ -65,7 +66,7 @@ class TunedKernel:
                 f"{self.kernel.python.__name__}: {min(both)} comes from the configs; leave it out, or launch .kernel"
             )
         config = self.configs[0]
-        if len(self.configs) > 1 and self.kernel.runs_natively:
+        if (len(self.configs) > 1 or self.kernel.uses_gpu((*given, *keywords.values()))) and self.kernel.runs_natively:
             config = self._config_for(grid, given, keywords)
         self.best_config = config
         self.kernel[self.grid_for(grid, given, keywords, config)](*given, **keywords, **config)
@@ -81,6 +82,7 @@ class TunedKernel:
         key_values = [_size_or_value(bound[place]) for place in self._key_places]
         key_values += [bound[place] for place in self._constant_places]
         key = get_num_threads(), frozen(key_values), *(getattr(each, "dtype", None) for each in bound)
+        key += tuple(each.device for each in bound if is_on_gpu(each))
         if key not in self._chosen:
             with forks.postponed():
                 from tilery.tile.autotuning.configs import best_config  # most programs never start a worker
@@ -105,7 +107,9 @@ def _size_or_value(value: Any) -> Any:
 
 def _checked_configs(kernel: Kernel, configs: Sequence[Config]) -> list[Config]:
     name = kernel.python.__name__
-    for parameter in (each for config in configs for each in config if each not in kernel.parameters):
+    for config in configs:
+        hints_in(config, kernel.parameters, name)
+    for parameter in (each for config in configs for each in config if each not in (*kernel.parameters, *HINT_NAMES)):
         raise ArgumentError(
             f"autotune: {name} has no parameter {brief(parameter)}; it has {choices(kernel.parameters)}"
         )
@@ -128,6 +132,7 @@ def autotune(configs: Sequence[Config], key: Sequence[str] = ()) -> Callable[[An
 
     It does so once for each value of the arguments named in `key` (for an array, its shape), and of the dtypes, the
     other constants and the thread count. The result is kept in the tuning database.
+    On a GPU it also searches `num_warps` and `num_stages`, where neither a config nor the launch gives them.
     """
     is_list = isinstance(configs, Sequence) and all(isinstance(config, Mapping) for config in configs)
     if not is_list or not 0 < len(configs) <= MAX_CONFIGS:

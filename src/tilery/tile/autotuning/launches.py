@@ -13,6 +13,7 @@ from tilery.arrays.memory import aligned_empty, bytes_of
 from tilery.codegen.loader.image import Image
 from tilery.support.dtypes import Array, DType, as_dtype
 from tilery.support.target import CACHE_LINE
+from tilery.tile.launching.gpu import GpuImage
 from tilery.trials.comparison import Timer
 from tilery.trials.harness import Harness
 from tilery.trials.workers import Job
@@ -25,7 +26,7 @@ _MAX_TURN_SECONDS = 0.02
 class PreparedLaunch:
     """A compiled config with its grid and its arguments, ready to be pickled."""
 
-    image: Image
+    image: Image | GpuImage
     blocks: int
     numbers: Sequence[int | float]
     arrays: Sequence[int]

@@ -28,6 +28,7 @@ from tilery.support.events import EventKind
 from tilery.support.target import Target
 from tilery.tile.cpu import nests, rows, services
 from tilery.tile.cpu.materialise import materialise
+from tilery.tile.program.analysis import own_jumps
 from tilery.tile.program.steps import (
     Argsort,
     Body,
@@ -134,7 +135,7 @@ class _TileLowering:
     def _loop(self, step: ForLoop | WhileLoop) -> Block:
         outer, jumps, label = (
             self._labels,
-            _own_jumps(step.body),
+            own_jumps(step.body),
             Var("while" if isinstance(step, WhileLoop) else "for"),
         )
         header = self._body(step.header) if isinstance(step, WhileLoop) else ()
@@ -282,9 +283,3 @@ def _always_jumps(body: Body) -> bool:
         case [Branch(_, then, otherwise)]:
             return _always_jumps(then) and _always_jumps(otherwise)
     return any(isinstance(step, Jump) for step in body[-1:])
-
-
-def _own_jumps(body: Body) -> set[type]:
-    """The kinds of jump in a loop's body, outside the loops within it."""
-    arms = [arm for step in body if isinstance(step, Branch) for arm in (step.then, step.otherwise)]
-    return {type(step) for step in body if isinstance(step, Jump)}.union(*map(_own_jumps, arms))

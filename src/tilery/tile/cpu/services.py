@@ -16,6 +16,7 @@ _PREFETCH_UNROLL = 16
 
 def check(step: Check, record: Buffer, exit_label: Var) -> Block:
     """A failed check writes its number, from 1, and its two values to the call's record, and leaves the block."""
+    assert len(step.values) <= 2, "a CPU's record holds two values"
     words = [build.index(step.failure + 1), *step.values, build.index(0), build.index(0)][:3]
     report = Service("fail", record, tuple(build.cast(word, INT64) for word in words))
     return branch(step.condition, (), (report, Break(exit_label)))

@@ -68,7 +68,7 @@ def scatter(
     counts, axes = (*map(build.index, index.shape), *indexed.window.counts[indexed.dim + 1 :]), axes_over(tile.shape)
     offset, mask = indexed.at(axes, whole=False)
     value = storable(tile.buffer[axes], tensor.dtype, "scatter")
-    machine().run(Write(tensor.address.buffer, axes, counts, offset, value, mask))
+    machine().run(Write(tensor.address.buffer, axes, counts, offset, value, mask, scattered_axes=index.ndim))
 
 
 @dataclass(frozen=True)

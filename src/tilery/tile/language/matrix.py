@@ -1,6 +1,6 @@
 """Matrix products: L0A times L0B, plus BT, into L0C. Operands that are elsewhere are moved there.
 
-`hf32` allows a chip to round float32 operands to fewer bits. Tilery always multiplies them whole.
+`hf32` allows a chip to round float32 operands to fewer bits. A GPU then uses TF32; a CPU multiplies them whole.
 """
 
 from collections.abc import Sequence
@@ -25,7 +25,7 @@ def matmul(a: LocalTensor, b: LocalTensor, bias: LocalTensor | None = None, *, h
     shape, dtype = _product_type(a, b, "matmul")
     operands, addend = _operands(a, b, "matmul"), None if bias is None else _bias(bias, shape[1], "matmul")
     result = _accumulator(shape, dtype)
-    machine().run(Multiply(result.buffer, *operands, addend))
+    machine().run(Multiply(result.buffer, *operands, addend, bool(hf32)))
     return result
 
 
@@ -49,7 +49,7 @@ def matmul_acc(acc: LocalTensor, a: LocalTensor, b: LocalTensor, *, hf32: bool =
         )
     if (acc.shape, acc.dtype) != (shape, dtype):
         raise KernelError(f"matmul_acc: the product is {dtype}{list(shape)}, but the accumulator is {describe(acc)}")
-    machine().run(Multiply(acc.buffer, *_operands(a, b, "matmul_acc"), acc.buffer))
+    machine().run(Multiply(acc.buffer, *_operands(a, b, "matmul_acc"), acc.buffer, bool(hf32)))
     return acc
 
 

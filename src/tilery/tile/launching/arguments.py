@@ -11,10 +11,13 @@ from typing import Any
 import numpy as np
 from numpy.lib.stride_tricks import as_strided
 
-from tilery.arrays.interchange import as_array, as_writable_array, is_torch_tensor, note_written
+from tilery.arrays.interchange import as_array, as_writable_array, check_writable, is_torch_tensor, note_written
 from tilery.graph.scalars import as_number
 from tilery.ir import build
 from tilery.ir.expressions import Expr, Number
+from tilery.runtime.gpu.cuda import gpu_named
+from tilery.runtime.gpu.device import Gpu
+from tilery.runtime.gpu.spans import host_copies, is_on_gpu, span_of
 from tilery.runtime.tensors import NpuTensor
 from tilery.support.dtypes import BOOL, DTYPES, FLOAT64, INDEX, INT64, Array, DType, dtype_name
 from tilery.support.errors import ArgumentError, brief
@@ -23,8 +26,8 @@ from tilery.tile.frontend.statements import MAX_STATIC_ITERATIONS
 from tilery.tile.language.function import ConstExpr, TileFunction
 from tilery.tile.language.global_tensors import SIZE_BOUNDS, STRIDE_BOUNDS
 from tilery.tile.language.values import ArrayLayout, GlobalAddress
-from tilery.tile.launching.grids import MAX_BLOCKS
 from tilery.tile.launching.placeholders import Placeholder, RunTimeSize
+from tilery.tile.program.steps import MAX_BLOCKS, NO_HINTS, GpuHints
 
 
 def is_on_npu(value: Any) -> bool:
@@ -49,7 +52,10 @@ class Arguments:
     axes, and then the layouts of the strided arrays.
     """
 
-    def __init__(self, function: TileFunction, given: Sequence[Any], grid: Sequence[Any] = ()) -> None:
+    def __init__(
+        self, function: TileFunction, given: Sequence[Any], grid: Sequence[Any] = (), hints: GpuHints = NO_HINTS
+    ) -> None:
+        self.hints = hints
         self._function, self._given, self.names = function, given, list(function.parameters)
         self.bounds: dict[int, tuple[int, int]] = {}
         """Of the numbers that the kernel does not name."""
@@ -60,8 +66,12 @@ class Arguments:
         self.placeholders: dict[int, Placeholder] = {}
         self.tensors: dict[int, NpuTensor] = {}
         """The tensors that are on the NPU."""
+        self.gpu_tensors: dict[int, Any] = {}
         self.arrays: dict[int, Array] = {}
-        """Every array. For a tensor on the NPU, it is the emulated memory there, and for a strided one its span."""
+        """Every array. For a tensor on the NPU, it is the emulated memory there, and for a strided one its span.
+
+        For a tensor on a GPU it is a `GpuSpan`, which must not be read.
+        """
         self._grid = [self._add(f"blocks{axis}", size, (1, MAX_BLOCKS)) for axis, size in enumerate(grid)]
         for place, value in enumerate(given):
             self._classify(place, value)
@@ -91,6 +101,8 @@ class Arguments:
             self.without_axes.update([place] * (not value.shape))
         elif is_on_npu(value):
             self.tensors[place], self.arrays[place] = value, self._usable(place, value.region.emulated)
+        elif is_on_gpu(value):
+            self.gpu_tensors[place], self.arrays[place] = value, self._usable(place, span_of(value, self._label(place)))
         elif isinstance(value, list | tuple):
             raise ArgumentError(
                 f"{self._label(place)} is a {type(value).__name__}; pass an array, or annotate it as ConstExpr"
@@ -134,9 +146,9 @@ class Arguments:
             tuple(self._add(f"{name}_stride{axis}", stride, STRIDE_BOUNDS) for axis, stride in enumerate(given)),
         )
         lowest = array[tuple(slice(-1, None) if stride < 0 else slice(1) for stride in strides)]
-        return as_strided(lowest.view(f"u{array.itemsize}"), [sum(map(abs, reaches)) + 1], [array.itemsize]).view(
-            array.dtype
-        )
+        return as_strided(
+            lowest.view(f"u{array.itemsize}"), [sum(map(abs, reaches)) + 1], [array.itemsize], subok=True
+        ).view(array.dtype)
 
     def for_kernel(self, values: Mapping[int, Any], blocks: Expr) -> tuple[list[Expr], list[Any]]:
         """The sizes of the grid and the kernel's arguments, from a number, address or constant for each place."""
@@ -166,8 +178,32 @@ class Arguments:
 
     def check_writable(self, written: Sequence[int]) -> None:
         for place in written:
-            if place not in self.tensors:
+            if place in self.gpu_tensors:
+                check_writable(self._given[place], span_of(self._given[place], ""), self._label(place))
+            elif place not in self.tensors:
                 as_writable_array(self._given[place], self._label(place))
+
+    def check_on_host(self, what: str) -> None:
+        for place in self.gpu_tensors:
+            raise ArgumentError(f"{self._label(place)} is on a GPU, but {what} needs arrays in host memory")
+
+    def host_arrays(self) -> dict[int, Array]:
+        """`arrays`, with copies for those on a GPU. The copies overlap as the tensors do."""
+        return self.arrays | host_copies(self.gpu_tensors, self.arrays)
+
+    def gpu(self) -> Gpu | None:
+        """The one that its tensors are on, if any is."""
+        if not self.gpu_tensors:
+            return None
+        first, tensor = next(iter(self.gpu_tensors.items()))
+        for place in self.arrays:
+            if place not in self.gpu_tensors or self.gpu_tensors[place].device != tensor.device:
+                where = self.gpu_tensors[place].device if place in self.gpu_tensors else "the host"
+                raise ArgumentError(
+                    f"{self._label(place)} is on {where}, but {self.names[first]} is on {tensor.device}; "
+                    "a launch needs all its arrays on one device"
+                )
+        return gpu_named(str(tensor.device))
 
     def note_written(self, written: Sequence[int]) -> None:
         note_written(self._given[place] for place in written)

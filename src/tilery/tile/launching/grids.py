@@ -1,15 +1,18 @@
-"""The grid of a launch: what stands in the brackets of `kernel[...]`."""
+"""The grid of a launch, which stands in the brackets of `kernel[...]`, and its hints for a GPU."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any, TypeAlias
 
-from tilery.support.errors import ArgumentError
+from tilery.support.errors import ArgumentError, brief, choices
 from tilery.support.integer_checks import whole_number
 from tilery.tile.language.control import MAX_GRID_AXES
 from tilery.tile.launching.placeholders import RunTimeSize
+from tilery.tile.program.steps import MAX_BLOCKS, GpuHints
 
-MAX_BLOCKS = (1 << 31) - 1
+HINT_NAMES = ("num_warps", "num_stages")
+"""The keywords of a launch that say how a GPU runs a block, as in Triton. A CPU ignores them."""
+_WARPS, _MAX_STAGES = (1, 2, 4, 8, 16, 32), 16
 
 LaunchGrid: TypeAlias = int | tuple[Any, ...] | None
 """The blocks on each axis, or None for one on each core. An int is one axis that is not empty: the usual case."""
@@ -32,3 +35,13 @@ def flattened(grid: int | Sequence[Any]) -> tuple[Any, Sequence[Any]]:
     if isinstance(grid, int):
         return grid, ()
     return (grid[0], ()) if len(grid) == 1 else (math.prod(grid), grid)
+
+
+def hints_in(keywords: Mapping[str, Any], parameters: Collection[str], kernel_name: str) -> GpuHints:
+    """A keyword that names one of the kernel's parameters is no hint."""
+    warps, stages = (None if name in parameters else keywords.get(name) for name in HINT_NAMES)
+    if warps is not None and (warps := whole_number(warps, f"{kernel_name}: num_warps", 1, _WARPS[-1])) not in _WARPS:
+        raise ArgumentError(f"{kernel_name}: num_warps must be one of {choices(_WARPS)}, got {brief(warps)}")
+    return GpuHints(
+        warps, None if stages is None else whole_number(stages, f"{kernel_name}: num_stages", 1, _MAX_STAGES)
+    )

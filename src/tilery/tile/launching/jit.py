@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any, overload
 
-from tilery.codegen.registry import BACKENDS, LOOP_IR_BACKENDS
+from tilery.codegen.registry import BACKENDS, TILE_BACKENDS
 from tilery.support.errors import ArgumentError, brief, choices
 from tilery.tile.language.machine import NATIVE, Dialect
 from tilery.tile.launching.kernel import Kernel
@@ -25,6 +25,7 @@ def jit(
 ) -> Any:
     """Makes a function a kernel. `interpret` runs it on NumPy, and `portable=False` lifts the rules of an NPU.
 
+    On CUDA tensors it runs on their GPU. With the back end "triton", host arrays get the GPU's code, interpreted.
     Given a kernel, it keeps that one's meaning and portability. PyAsc2's hints for the hardware have no effect.
     """
     return jit_in(
@@ -54,9 +55,9 @@ def jit_in(
             f"jit: unknown option {unknown[0]!r}; "
             f"they are interpret, always_compile, backend, portable, {', '.join(dialect.ignored_options)}"
         )
-    if not isinstance(backend, str) or backend not in LOOP_IR_BACKENDS:
+    if not isinstance(backend, str) or backend not in TILE_BACKENDS:
         raise ArgumentError(
-            f"jit: tile kernels compile with the back ends {choices(LOOP_IR_BACKENDS)}, not {brief(backend)}"
+            f"jit: tile kernels compile with the back ends {choices(TILE_BACKENDS)}, not {brief(backend)}"
         )
 
     def decorate(function: Any) -> Kernel:
@@ -64,6 +65,7 @@ def jit_in(
         if isinstance(function, Kernel):
             python, own_dialect, was_portable = function.python, function.dialect, function.is_portable
         is_portable = was_portable if portable is None else bool(portable)
-        return Kernel(python, interpret, always_compile, BACKENDS[backend].generator, own_dialect, is_portable)
+        entry = BACKENDS[backend]
+        return Kernel(python, interpret, always_compile, entry.generator, own_dialect, is_portable, entry.prints_triton)
 
     return decorate if function is None else decorate(function)

@@ -19,20 +19,27 @@ from tilery.codegen.device import CPU, Device
 from tilery.codegen.generator import Generator
 from tilery.runtime import kernels
 from tilery.runtime.devices import as_device, get_current_device
+from tilery.runtime.gpu import interpreted
+from tilery.runtime.gpu.device import Gpu
+from tilery.runtime.gpu.spans import is_on_gpu
 from tilery.runtime.tracing import TraceConfig
 from tilery.support import config
 from tilery.support.dtypes import DType
+from tilery.support.errors import ArgumentError
 from tilery.support.target import target_for
+from tilery.tile.gpu.lower import Assumptions
 from tilery.tile.language.function import TileFunction
 from tilery.tile.language.machine import NATIVE, Dialect
 from tilery.tile.language.source import UnsupportedError
 from tilery.tile.launching.arguments import Arguments, is_on_npu
 from tilery.tile.launching.compilation import KernelCompilation
 from tilery.tile.launching.export import export_launch
-from tilery.tile.launching.grids import MAX_BLOCKS, LaunchGrid, as_grid, flattened
+from tilery.tile.launching.gpu import GpuCompilation
+from tilery.tile.launching.grids import HINT_NAMES, LaunchGrid, as_grid, flattened, hints_in
 from tilery.tile.launching.interpreter import interpret_blocks
 from tilery.tile.launching.specialisation import Specialisation
 from tilery.tile.launching.tokens import token_for
+from tilery.tile.program.steps import MAX_BLOCKS, NO_HINTS, GpuHints
 
 MAX_SPECIALISATIONS = 256
 
@@ -67,14 +74,18 @@ class Kernel(TileFunction):
         generator: Generator,
         dialect: Dialect = NATIVE,
         is_portable: bool = True,
+        prints_triton: bool = False,
     ) -> None:
         super().__init__(python, dialect, is_portable)
         update_wrapper(self, python, updated=())
         self._positional_arity = len(self.parameters) if self._positional == len(self.parameters) else -1
         self._interprets, self._always_compiles, self._generator = interpret, always_compile, generator
+        self._prints_triton = prints_triton
         self._compilations: dict[Hashable, KernelCompilation] = {}
         self._fast_paths: dict[Hashable, KernelCompilation] = {}
         """A cache by `_fast_key`. The native dispatcher checks what that leaves out, such as strides and overlaps."""
+        self._gpu_compilations: dict[GpuCompilation, GpuCompilation] = {}
+        self._gpu_fast_paths: dict[Hashable, GpuCompilation] = {}
         self.token = token_for(self)
         self._array_types: set[type] = {np.ndarray}
         """The types whose dtype `_fast_key` reads. torch's join on first use, but not their slow subclasses."""
@@ -93,8 +104,8 @@ class Kernel(TileFunction):
         return not (_interceptor.get() or self._interprets or config.interprets())
 
     def bind(self, arguments: Sequence[Any], keywords: Mapping[str, Any]) -> tuple[Any, ...]:
-        """A value for each parameter. PyAsc2's hints for the hardware are accepted and dropped."""
-        ignored = self.dialect.ignored_options
+        """A value for each parameter. Hints for the hardware, PyAsc2's and a GPU's, are accepted and dropped."""
+        ignored = *self.dialect.ignored_options, *HINT_NAMES
         kept = {name: each for name, each in keywords.items() if name in self.parameters or name not in ignored}
         return super().bind(arguments, kept)
 
@@ -111,22 +122,64 @@ class Kernel(TileFunction):
         return self._fast_paths.get(self._fast_key(given))
 
     def _launch(self, grid: LaunchGrid, /, *given: Any, **keywords: Any) -> None:
+        hints = NO_HINTS
         if keywords or len(given) != self._positional_arity:
-            given = self.bind(given, keywords)
+            given, hints = self.bind(given, keywords), self._hints_in(keywords)
         if type(grid) is int and self._try_fast_path(grid, given):
             return
         (blocks, sizes), given = _blocks_of(grid, given), self._as_numpy(given)
         if type(blocks) is int and blocks and self._try_fast_path(blocks, (*given, *sizes)):
             return
-        arguments = Arguments(self, given, sizes)
+        if self._gpu_fast_paths and blocks and self._try_gpu_fast_path(blocks, (*given, *sizes), hints):
+            return
+        arguments = Arguments(self, given, sizes, hints)
         if type(blocks) is int and not blocks:
             return
         if interceptor := _interceptor.get():
             interceptor(self, blocks, arguments)
         elif self._interprets or config.interprets():
             self._run_interpreted(blocks, arguments)
+        elif (gpu := self._gpu_for(arguments)) is not None:
+            self._run_on_gpu(gpu, blocks, arguments, (*given, *sizes))
         else:
             self._run_compiled(blocks, arguments, (*given, *sizes))
+
+    def _hints_in(self, keywords: Mapping[str, Any]) -> GpuHints:
+        return (
+            NO_HINTS
+            if keywords.keys().isdisjoint(HINT_NAMES)
+            else hints_in(keywords, self.parameters, self.python.__name__)
+        )
+
+    def uses_gpu(self, given: Iterable[Any]) -> bool:
+        """Whether a launch on these arguments would run Triton's code."""
+        return self._prints_triton or any(map(is_on_gpu, given))
+
+    def _gpu_for(self, arguments: Arguments) -> Gpu | None:
+        if self._prints_triton and arguments.tensors:
+            raise ArgumentError(f"{self.python.__name__}: the triton back end takes no tensors that are on an NPU")
+        return arguments.gpu() or (interpreted.gpu_for_host_arrays() if self._prints_triton else None)
+
+    def _gpu_compilation(self, gpu: Gpu, arguments: Arguments) -> GpuCompilation:
+        wanted = GpuCompilation.of(self._compilation(arguments).specialisation, gpu, arguments)
+        if len(self._gpu_compilations) >= MAX_SPECIALISATIONS:
+            self._gpu_compilations, self._gpu_fast_paths = {}, {}
+        return self._gpu_compilations.setdefault(wanted, wanted)
+
+    def _run_on_gpu(self, gpu: Gpu, blocks: int, arguments: Arguments, given: Sequence[Any]) -> None:
+        compilation = self._gpu_compilation(gpu, arguments)
+        arguments.check_writable(compilation.specialisation.written)
+        is_general = compilation.assumptions == Assumptions() and not compilation.specialisation.program.inner_strides
+        if arguments.gpu_tensors and is_general and self._is_repeatable(arguments, given):
+            self._gpu_fast_paths[self._fast_key(given), arguments.hints] = compilation
+        compilation.run(blocks, arguments)
+
+    def _try_gpu_fast_path(self, blocks: int, given: tuple[Any, ...], hints: GpuHints) -> bool:
+        try:
+            known = self._gpu_fast_paths.get((self._fast_key(given), hints))
+        except TypeError:  # a constant that is a list
+            return False
+        return known is not None and self.runs_natively and known.attempt(blocks, given)
 
     def _try_fast_path(self, blocks: int, given: tuple[Any, ...]) -> bool:
         """Runs the code of an earlier launch on the CPU, if it suits these arguments. Returns whether it ran."""
@@ -186,9 +239,7 @@ class Kernel(TileFunction):
 
     def _run_compiled(self, blocks: int, arguments: Arguments, given: Sequence[Any]) -> None:
         compilation = self._checked(arguments)
-        if not self._always_compiles and not arguments.strided and self._has_fast_key(given):
-            if any(map(is_torch_tensor, given)):
-                self._array_types.update(torch_support().ORDINARY_TYPES)
+        if self._is_repeatable(arguments, given):
             self._fast_paths[self._fast_key(given)] = compilation
         compilation = self._allowing_overlap(compilation, arguments)
         specialisation, executable = compilation.specialisation, compilation.executable
@@ -196,6 +247,14 @@ class Kernel(TileFunction):
         arguments.note_written(specialisation.written)
         with _resident(arguments, specialisation.written):
             executable.run((blocks, *(values[place] for place in specialisation.order)))
+
+    def _is_repeatable(self, arguments: Arguments, given: Sequence[Any]) -> bool:
+        """Whether a fast path may serve such launches. If so, `_fast_key` learns their types."""
+        if self._always_compiles or arguments.strided or not self._has_fast_key(given):
+            return False
+        if any(map(is_torch_tensor, given)):
+            self._array_types.update(torch_support().ORDINARY_TYPES)
+        return True
 
     def _has_fast_key(self, given: Sequence[Any]) -> bool:
         """Whether `_fast_key` tells these arguments from all that need other code."""
@@ -212,6 +271,7 @@ class Kernel(TileFunction):
 
     def _run_interpreted(self, blocks: int, arguments: Arguments) -> None:
         """Makes the compiler's checks first, unless the kernel holds Python that only the interpreter can run."""
+        arguments.check_on_host("the interpreter")
         written, control_tree = list(arguments.tensors), None
         with suppress(UnsupportedError):
             found = self._checked(arguments, only_checks=True).specialisation
@@ -231,20 +291,25 @@ class Kernel(TileFunction):
     def _prepared(self, grid: LaunchGrid, given: Sequence[Any], keywords: dict[str, Any]) -> tuple[int, Arguments]:
         """The number of blocks of a launch, and its arguments."""
         blocks, sizes = _blocks_of(grid, bound := self.bind(given, keywords))
-        return blocks, Arguments(self, bound, sizes)
+        return blocks, Arguments(self, bound, sizes, self._hints_in(keywords))
 
     def _compilation_for(
         self, given: Sequence[Any], keywords: dict[str, Any], grid: LaunchGrid = 1
-    ) -> tuple[KernelCompilation, Arguments]:
+    ) -> tuple[KernelCompilation | GpuCompilation, Arguments]:
         _, arguments = self._prepared(grid, given, keywords)
+        if (gpu := self._gpu_for(arguments)) is not None:
+            return self._gpu_compilation(gpu, arguments), arguments
         return self._allowing_overlap(self._compilation(arguments), arguments), arguments
 
     def explain(self, /, *given: Any, **keywords: Any) -> str:
-        """For these arguments: the peak in each memory, what got storage and why, the tile program, and its loops."""
+        """For these arguments: the peak in each memory, what got storage and why, the tile program, and its loops.
+
+        For a GPU it is the tile program and the Triton source.
+        """
         return self.launcher(1).explain(*given, **keywords)
 
     def assembly(self, /, *given: Any, **keywords: Any) -> str:
-        """The machine code for these arguments, as text."""
+        """The machine code for these arguments, as text. For an NVIDIA GPU it is PTX."""
         return self._compilation_for(given, keywords)[0].assembly()
 
     def export_npu(
@@ -258,11 +323,12 @@ class Kernel(TileFunction):
     ) -> tuple[KernelCompilation, Arguments]:
         """The tensors that an exported kernel will get are unknown, so its code allows for overlaps."""
         _, arguments = self._prepared(grid, given, keywords)
+        arguments.check_on_host("an export")
         return self._compilation(arguments, may_overlap=True), arguments
 
     def specialised_for_trial(
         self, given: Sequence[Any], keywords: dict[str, Any], grid: LaunchGrid = 1
-    ) -> tuple[KernelCompilation, Arguments]:
+    ) -> tuple[KernelCompilation | GpuCompilation, Arguments]:
         """Does all that comes before a launch, for the autotuner: the checks, and moving tensors to the device."""
         compilation, arguments = self._compilation_for(given, keywords, grid)
         self._checked(arguments)
@@ -290,7 +356,11 @@ class Launcher(partial[None]):
 
     def explain(self, /, *given: Any, **keywords: Any) -> str:
         compilation, arguments = self._kernel._compilation_for(given, keywords, self.args[0])
-        return compilation.explain(_device_for(arguments))
+        return (
+            compilation.explain()
+            if isinstance(compilation, GpuCompilation)
+            else compilation.explain(_device_for(arguments))
+        )
 
     @property
     def _kernel(self) -> Kernel:
@@ -306,9 +376,12 @@ def _device_for(arguments: Arguments) -> Device:
     return _device(bool(arguments.tensors))
 
 
-def resolved(grid: LaunchGrid, given: Iterable[Any]) -> int | tuple[Any, ...]:
+def resolved(grid: LaunchGrid, given: Sequence[Any]) -> int | tuple[Any, ...]:
     """The grid for these arguments. None is one block for each core of the device that they run on."""
-    return _device(any(map(is_on_npu, given))).cores if grid is None else grid
+    if grid is not None:
+        return grid
+    on_gpu = next(filter(is_on_gpu, given), None)
+    return (_device(any(map(is_on_npu, given))) if on_gpu is None else as_device(on_gpu.device)).cores
 
 
 def _blocks_of(grid: LaunchGrid, given: Sequence[Any]) -> tuple[Any, Sequence[Any]]:

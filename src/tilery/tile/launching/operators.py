@@ -8,15 +8,18 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from functools import partial, reduce, wraps
 from typing import Any
 
 import numpy as np
 
 from tilery.arrays.memory import bytes_of
+from tilery.codegen.triton.targets import GpuTarget
 from tilery.graph import builder
 from tilery.graph.opaque import LoweringContext, OpaqueBody, OpaqueOperator, only_a_type
 from tilery.graph.operator import signature_of
+from tilery.graph.parallel_steps import Launches, ParallelStep
 from tilery.graph.types import Tensor, TensorType, buffer_for, type_of
 from tilery.ir import build
 from tilery.ir.compute.definition import Compute
@@ -24,6 +27,7 @@ from tilery.ir.expressions import FALSE, SHARED, Buffer, Expr
 from tilery.ir.statements import Allocate, Function, branch
 from tilery.support.dtypes import Array, as_dtype
 from tilery.support.errors import GraphError, KernelError, OpenSizeError, brief
+from tilery.support.events import Failure
 from tilery.support.keywords import formerly
 from tilery.tile.cpu.lower import lower
 from tilery.tile.frontend.captures import Captures
@@ -43,6 +47,8 @@ Launcher = Callable[..., None]
 """A function that takes an operator's inputs and then its outputs, and launches tile kernels on them."""
 OutputType = Callable[..., TensorType | tuple[TensorType, ...]]
 """Takes the inputs' types. It returns the output's type, or a tuple with one for each output."""
+GpuSteps = Callable[[Sequence[Buffer], Sequence[Buffer], GpuTarget], Sequence[ParallelStep]]
+"""An operator's `parallel_steps`."""
 
 
 class TileOperator(OpaqueOperator):
@@ -57,7 +63,10 @@ class TileOperator(OpaqueOperator):
         *,
         is_built_in: bool = False,
         outputs: int | None = None,
+        for_gpu: GpuSteps | None = None,
     ) -> None:
+        """Without `for_gpu`, a GPU runs the first launcher."""
+
         def define(*inputs: Buffer) -> Compute | tuple[Compute, ...]:
             declared = output_type(*(type_of(each.shape, each.dtype) for each in inputs))
             is_tuple = isinstance(declared, tuple) and bool(declared)
@@ -67,7 +76,7 @@ class TileOperator(OpaqueOperator):
             return computes if is_tuple else computes[0]
 
         super().__init__(name, attrs, define, is_built_in=is_built_in, outputs=outputs)
-        self._choices = choices
+        self._choices, self._for_gpu = choices, for_gpu
 
     def workspace(self, operands: Sequence[Buffer]) -> list[Buffer]:
         """The scratch tensors through which its launches pass data. A launcher takes them after the outputs."""
@@ -85,52 +94,66 @@ class TileOperator(OpaqueOperator):
         return list(map(Tensor, outputs))
 
     def body(self, inputs: Sequence[Buffer], outputs: Sequence[Buffer], context: LoweringContext) -> OpaqueBody:
-        tensors = [*inputs, *outputs, *self.workspace(inputs)]
-        for launcher in self._choices:
-            program, buffers = self._recorded(launcher, tensors, outputs, context, "global")
+        written = [*outputs, *self.workspace(inputs)]
+        for launcher in self._choices if has_results(outputs) is not FALSE else [lambda *_: None]:
+            program, buffers = recorded(self.name, launcher, inputs, written, context.failures)
             if any(write.atomic for write in program.writes):
-                program, buffers = self._recorded(launcher, tensors, outputs, context, SHARED)
+                program, buffers = recorded(self.name, launcher, inputs, written, context.failures, SHARED)
             if not context.device.memory or misfit(program, peaks(program), context.device) is None:
                 break
         else:
             check_fit(self.name, program, peaks(program), context.device)
-        if any(write.buffer not in buffers[len(inputs) :] for write in program.writes):
-            raise KernelError(f"{self.name}: a graph's operator may write only its outputs")
         lowered = lower(program, context.target, context.record, is_traced=context.is_traced)
         notes = [f"{memory}: {peak.nbytes} bytes of live tiles" for memory, peak in peaks(program).items()]
         parameters, scratch = buffers[: len(inputs) + len(outputs)], buffers[len(inputs) + len(outputs) :]
-        steps = (*map(Allocate, scratch), *branch(_has_results(outputs), lowered.body))
+        steps = (*map(Allocate, scratch), *branch(has_results(outputs), lowered.body))
         return OpaqueBody(
             Function(self.name, (*parameters, context.record), steps),
             [*notes, *(f"stored: {each}" for each in lowered.stored)],
         )
 
-    @staticmethod
-    def _recorded(
-        launcher: Launcher, tensors: Sequence[Buffer], outputs: Sequence[Buffer], context: LoweringContext, space: str
-    ) -> tuple[TileProgram, list[Buffer]]:
-        """Records the launches as one tile program, on flat buffers in `space`, which it returns too."""
-        buffers = [Buffer(each.name, each.dtype, (each.elements,), space) for each in tensors]
-        recorder = Recorder(buffers, context.failures)
-        placeholders = [
-            Placeholder(
-                GlobalAddress(buffer, build.index(0), build.index(buffer.elements)),
-                tuple(map(RunTimeSize.of, tensor.shape)),
-            )
-            for buffer, tensor in zip(buffers, tensors, strict=True)
-        ]
-        try:
-            if _has_results(outputs) is not FALSE:
-                with intercepting_launches(partial(_record, recorder)):
-                    launcher(*placeholders)
-        except Exception as problem:  # the user's function may fail in any way on a size that is no number
-            if not any(each.is_open for each in tensors):
-                raise
-            raise OpenSizeError(str(problem).partition("\n")[0]) from problem
-        return recorder.finish(), buffers
+    def parallel_steps(
+        self, inputs: Sequence[Buffer], outputs: Sequence[Buffer], target: GpuTarget
+    ) -> Sequence[ParallelStep]:
+        if self._for_gpu is not None:
+            return self._for_gpu(inputs, outputs, target)
+        written = [*outputs, *self.workspace(inputs)]
+        return [Launches(self._choices[0], inputs, written, self.is_built_in, when=has_results(outputs))]
 
 
-def _has_results(outputs: Sequence[Buffer]) -> Expr:
+def recorded(
+    name: str,
+    launcher: Launcher,
+    read: Sequence[Buffer],
+    written: Sequence[Buffer],
+    failures: list[Failure],
+    space: str = "global",
+) -> tuple[TileProgram, list[Buffer]]:
+    """Records the launches as one tile program, on flat buffers in `space`, which it returns too."""
+    tensors = [*read, *written]
+    buffers = [Buffer(each.name, each.dtype, (each.elements,), space) for each in tensors]
+    recorder = Recorder(buffers, failures)
+    placeholders = [
+        Placeholder(
+            GlobalAddress(buffer, build.index(0), build.index(buffer.elements)),
+            tuple(map(RunTimeSize.of, tensor.shape)),
+        )
+        for buffer, tensor in zip(buffers, tensors, strict=True)
+    ]
+    try:
+        with intercepting_launches(partial(_record, recorder)):
+            launcher(*placeholders)
+    except Exception as problem:  # the user's function may fail in any way on a size that is no number
+        if not any(each.is_open for each in tensors):
+            raise
+        raise OpenSizeError(str(problem).partition("\n")[0]) from problem
+    program = recorder.finish()
+    if any(write.buffer not in buffers[len(read) :] for write in program.writes):
+        raise KernelError(f"{name}: a graph's operator may write only its outputs")
+    return program, buffers
+
+
+def has_results(outputs: Sequence[Buffer]) -> Expr:
     return reduce(Expr.__or__, [build.index(output.elements) > 0 for output in outputs])
 
 
@@ -201,7 +224,9 @@ def _record_at(
             build.index(int(number)) if is_index else build.const(number, arguments.dtype(place)), is_weak=True
         )
     count = build.op("max", blocks.formula, 0) if isinstance(blocks, RunTimeSize) else build.index(blocks)
-    return record_launch(kernel, count, *arguments.for_kernel(values, count), recorder, Captures())
+    control_tree = record_launch(kernel, count, *arguments.for_kernel(values, count), recorder, Captures())
+    recorder.grids[-1] = replace(recorder.grids[-1], hints=arguments.hints)
+    return control_tree
 
 
 def _with_scalars(constant: Any) -> Any:

@@ -20,10 +20,9 @@ from tilery.tile.frontend.statements import record_launch
 from tilery.tile.language.function import TileFunction
 from tilery.tile.language.values import GlobalAddress, PlainValue
 from tilery.tile.launching.arguments import Arguments
-from tilery.tile.launching.grids import MAX_BLOCKS
 from tilery.tile.program.analysis import buffers_read
 from tilery.tile.program.capacity import Peak, check_fit, peaks
-from tilery.tile.program.steps import Check
+from tilery.tile.program.steps import MAX_BLOCKS, Check
 
 
 class Specialisation:
@@ -43,14 +42,14 @@ class Specialisation:
     ) -> None:
         self.name, self.captures = kernel.python.__name__, Captures()
         self.may_overlap, self._names, self._only_checks = may_overlap, arguments.names, only_checks
-        self._without_axes = arguments.without_axes
+        self.without_axes = arguments.without_axes
         self._grid = Var("blocks", low=1, high=MAX_BLOCKS)
-        self._numbers = {place: _variable_for(arguments, place) for place in arguments.numbers}
+        self.numbers = {place: _variable_for(arguments, place) for place in arguments.numbers}
         self._record(kernel, arguments)
         if not may_overlap and any(write.atomic for write in self.program.writes):
             self.may_overlap = True  # what other threads change must be read anew, as if it overlapped
             self._record(kernel, arguments)
-        self.order = [*self._numbers, *(place for place in self._arrays if place not in self.written), *self.written]
+        self.order = [*self.numbers, *(place for place in self._arrays if place not in self.written), *self.written]
         self.pick: Callable[[Sequence[Any]], Any] = (
             itemgetter(-1, *self.order) if self.order else lambda given: (given[-1],)
         )
@@ -69,13 +68,13 @@ class Specialisation:
         }
         values |= {
             place: PlainValue(each if each.dtype is INDEX else build.cast(each, arguments.dtype(place)), is_weak=True)
-            for place, each in self._numbers.items()
+            for place, each in self.numbers.items()
         }
         parameters: list[Buffer | Var] = [
             self._grid,
             *self._arrays.values(),
             *self.sizes.values(),
-            *self._numbers.values(),
+            *self.numbers.values(),
         ]
         recorder = Recorder(parameters, [], only_checks=self._only_checks)
         grid, given = arguments.for_kernel(values, self._grid)
@@ -106,7 +105,7 @@ class Specialisation:
         """What the compiled code takes: the number of blocks, then the arguments in `order`."""
         return [
             self._grid,
-            *(self._numbers[place] if place in self._numbers else self._arrays[place] for place in self.order),
+            *(self.numbers[place] if place in self.numbers else self._arrays[place] for place in self.order),
         ]
 
     def check_fit(self, device: Device) -> None:
@@ -114,11 +113,11 @@ class Specialisation:
             check_fit(self.name, self.program, self.needs, device)
 
     def _parameter(self, place: int) -> Parameter:
-        if place in self._numbers:
+        if place in self.numbers:
             return Parameter(
-                self._names[place], FLOAT64 if self._numbers[place].dtype.is_float else INT64, form="scalar"
+                self._names[place], FLOAT64 if self.numbers[place].dtype.is_float else INT64, form="scalar"
             )
-        form: Literal["array", "any shape"] = "array" if place in self._without_axes else "any shape"
+        form: Literal["array", "any shape"] = "array" if place in self.without_axes else "any shape"
         return Parameter(self._names[place], self._arrays[place].dtype, form=form)
 
     def signature(self) -> Signature:

@@ -12,8 +12,10 @@ from tilery.ir.expressions import Buffer, Expr, Var
 from tilery.tile.program.steps import (
     Argsort,
     Body,
+    Branch,
     Define,
     ForLoop,
+    Jump,
     Let,
     Multiply,
     Print,
@@ -120,3 +122,9 @@ def readers_of(steps: Sequence[Step]) -> dict[Buffer, list[Step]]:
         for buffer in buffers_read(step):
             readers[buffer].append(step)
     return readers
+
+
+def own_jumps(body: Body) -> set[type]:
+    """The kinds of jump in a loop's body, outside the loops within it."""
+    arms = [arm for step in body if isinstance(step, Branch) for arm in (step.then, step.otherwise)]
+    return {type(step) for step in body if isinstance(step, Jump)}.union(*map(own_jumps, arms))

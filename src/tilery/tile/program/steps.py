@@ -40,7 +40,8 @@ Role: TypeAlias = Literal["value", "copy", "move", "transpose", "view", "merge"]
 takes no room on a chip, but keeps what it reads alive. A merge is a variable that holds a name's value where paths of
 control flow meet, as a phi does in SSA."""
 
-ATOMICS = ("add", "max", "min", "and", "or", "xor", "exchange")
+MAX_BLOCKS = (1 << 31) - 1
+ATOMICS = ("add", "mul", "max", "min", "and", "or", "xor", "exchange")
 
 
 @dataclass(frozen=True, eq=False)
@@ -105,6 +106,8 @@ class Multiply:
     left: Buffer
     right: Buffer
     addend: Buffer | None
+    allows_tf32: bool = False
+    """Whether a GPU may round float32 operands to ten bits of fraction."""
 
     @property
     def compute(self) -> Compute:
@@ -162,11 +165,13 @@ class Write:
     value: Expr
     mask: Expr = TRUE
     atomic: str | None = None
-    """For an atomic write, which of `ATOMICS` combines the value with the one in memory. Its offset is then affine."""
+    """For an atomic write, which of `ATOMICS` joins the value to the one in memory. For a CPU its offset is affine."""
     expected: Expr | None = None
     """If given, an atomic write changes only an element that has these bits: compare-and-swap."""
     previous: Buffer | None = None
     """A tile variable that gets what an atomic write found in memory, and 0 where it wrote nothing."""
+    scattered_axes: int = 0
+    """Along this many leading axes the offset comes from data. Of the elements that share one, the last is written."""
 
     @property
     def inside(self) -> Expr:
@@ -176,7 +181,8 @@ class Write:
         """What an atomic write leaves in an element that held `present`."""
         dtype, result = self.buffer.dtype, self.value
         if self.atomic != "exchange":
-            primitive = "or" if (self.atomic, dtype) == ("add", BOOL) else str(self.atomic)
+            name = str(self.atomic)
+            primitive = {"add": "or", "mul": "and"}.get(name, name) if dtype is BOOL else name
             operands = [build.cast(each, dtype.arithmetic) for each in (present, self.value)]
             result = build.cast(build.op(primitive, *operands), dtype)
         if self.expected is None:
@@ -234,7 +240,7 @@ class Check:
     failure: int
     """The error's position in the program's `failures`."""
     values: tuple[Expr, ...]
-    """At most two integers, for its message."""
+    """Integers for its message: at most two for a CPU, and four for a GPU."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -259,6 +265,18 @@ Step: TypeAlias = SimpleStep | Let | Reassign | ForLoop | WhileLoop | Branch | C
 Body: TypeAlias = tuple[Step, ...]
 
 
+@dataclass(frozen=True)
+class GpuHints:
+    """How a GPU runs a block. The lowering chooses what is None."""
+
+    warps: int | None = None
+    stages: int | None = None
+    """Of software pipelining: how many iterations' loads are in flight at once."""
+
+
+NO_HINTS = GpuHints()
+
+
 @dataclass(frozen=True, eq=False)
 class Grid:
     """One launch: the body runs once for each `block` from 0 to `count` - 1, perhaps concurrently."""
@@ -266,6 +284,7 @@ class Grid:
     block: Var
     count: Expr
     body: Body
+    hints: GpuHints = NO_HINTS
 
 
 @dataclass(frozen=True, eq=False)

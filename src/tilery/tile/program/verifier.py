@@ -4,12 +4,13 @@ import math
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
-from tilery.ir import visit
+from tilery.ir import build, visit
 from tilery.ir.compute.definition import Compute, volume
 from tilery.ir.expressions import Buffer, Expr, Symbol, Var
 from tilery.support.dtypes import BOOL, INDEX, DType
 from tilery.tile.program.steps import (
     ATOMICS,
+    MAX_BLOCKS,
     Argsort,
     Body,
     Branch,
@@ -45,7 +46,7 @@ def verify(program: TileProgram) -> None:
     verifier = _TileVerifier(program)
     for grid in program.grids:
         assert isinstance(grid, Grid), f"{type(grid).__name__} stands outside any grid"
-        verifier.counted(grid.block, grid.count, grid.body)
+        verifier.counted(grid.block, build.op("min", grid.count, MAX_BLOCKS), grid.body)
 
 
 class _TileVerifier:
@@ -150,7 +151,7 @@ class _TileVerifier:
             case Check(condition, failure, values):
                 self._control_operand(condition, BOOL)
                 assert 0 <= failure < len(self._program.failures), f"the program has no failure {failure}"
-                assert len(values) <= 2, "a check reports at most two values"
+                assert len(values) <= 4, "a check reports at most four values"
                 for value in values:
                     assert value.dtype is INDEX or value.dtype.is_integer, f"a check cannot report a {value.dtype}"
                     self._control_operand(value, value.dtype)

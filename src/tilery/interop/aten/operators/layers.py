@@ -5,7 +5,7 @@ from typing import Any
 
 import tilery.op as O
 from tilery.graph.builder import Value
-from tilery.graph.ops.composition import shape_of, widened, with_shape
+from tilery.graph.ops.composition import shape_of, widened, with_dtype, with_shape
 from tilery.interop.aten.table import Call, operator, require, scaled
 
 
@@ -32,6 +32,28 @@ def _attention(call: Call, q: Any, k: Any, v: Any, dropout: float, causal: bool,
     if call.is_used(1):
         return O.attention(q, k, v, attn_mask, logsumexp=True, **options)
     return O.attention(q, k, v, attn_mask, **options), None
+
+
+def _inference_attention(tensors: Any, dropout: float, causal: bool, scale: Any, results: int) -> Any:
+    """For the operators that torch picks on a GPU. Training needs their further results, and so stays in torch."""
+    _check_attention(dropout, scale)
+    q, k, *_ = tensors
+    return O.attention(*tensors, scale=scale, causal=causal, grouped=shape_of(q)[1] != shape_of(k)[1]), *[None] * (
+        results - 1
+    )
+
+
+@operator("_scaled_dot_product_flash_attention.default")
+def _flash_attention(call: Call, q: Any, k: Any, v: Any, dropout: float, causal: bool, _: bool, *, scale: Any) -> Any:
+    require(not causal or shape_of(q)[2] == shape_of(k)[2], "a causal mask that is aligned with the last key")
+    return _inference_attention((q, k, v), dropout, causal, scale, 9)
+
+
+@operator("_scaled_dot_product_efficient_attention", "_scaled_dot_product_cudnn_attention")
+def _biased_attention(
+    call: Call, q: Any, k: Any, v: Any, bias: Any, _: bool, dropout: float, causal: bool, *debug: bool, scale: Any
+) -> Any:
+    return _inference_attention((q, k, v, bias), dropout, causal, scale, 9 if debug else 4)
 
 
 @operator("_scaled_dot_product_flash_attention_for_cpu_backward")
@@ -69,7 +91,9 @@ def _encoder_layer(
         mask = with_shape(mask == 0, [batch, 1, 1, length] if mask_type == 1 else shape_of(mask))
 
     def linear(x: Any, weight: Any, bias: Any) -> Any:
-        return O.matmul(x, O.transpose(widened(weight))) + widened(bias)
+        """Its operand and its result are rounded as in torch, so that tensor cores can take them."""
+        product = _matmul(call, with_dtype(x, call.dtype), O.transpose(weight))
+        return with_dtype(product + widened(bias), call.dtype)
 
     def attend(x: Any) -> Any:
         parts = zip(O.split(qkv_weight, 3), O.split(qkv_bias, 3), strict=True)

@@ -1,0 +1,57 @@
+"""Triton's interpreter as a device. It runs the source that an H100 would get, on host memory."""
+
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import partial
+
+import numpy as np
+
+from tilery.codegen.triton.kernel import STATUS_WORDS, TritonKernel, triton_lock
+from tilery.codegen.triton.targets import H100, installed_triton
+from tilery.runtime.gpu.device import Gpu, Launcher
+from tilery.runtime.gpu.reports import Status
+from tilery.support.dtypes import Array
+from tilery.support.forks import import_module
+
+_STATUS = Status(np.zeros(STATUS_WORDS, np.int64), lambda: None)
+
+
+@dataclass(frozen=True)
+class InterpretedGpu(Gpu):
+    @property
+    def status(self) -> Status:
+        return _STATUS
+
+    @contextmanager
+    def running(self) -> Iterator[None]:
+        with triton_lock:
+            try:
+                yield
+            finally:
+                _STATUS.raise_failure()
+
+    def _loaded(self, kernel: TritonKernel) -> Launcher:
+        return partial(import_module("tilery.codegen.triton.interpreter").interpret, kernel)
+
+    def stream(self) -> int:
+        return 0
+
+    def captured(self, launch_all: Callable[[], None]) -> Callable[[], None]:
+        return launch_all
+
+    def seconds(self, launch_all: Callable[[], object]) -> float:
+        start = time.perf_counter()
+        launch_all()
+        return time.perf_counter() - start
+
+    @contextmanager
+    def mirrored(self, arrays: Sequence[Array], written: Sequence[int]) -> Iterator[list[int]]:
+        yield [array.ctypes.data for array in arrays]
+
+
+def gpu_for_host_arrays() -> Gpu:
+    """Where the triton back end runs what is given no GPU."""
+    installed_triton()
+    return InterpretedGpu("cpu", "Triton's interpreter", H100)
