@@ -2,14 +2,20 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 PYTEST := $(BIN)/pytest -q -n auto --maxprocesses 8 --dist worksteal -rsfE
+THROUGH_TRITON := $(addprefix tests/,tile/frontend tile/language tile/launching tile/test_random_kernels.py \
+	graph/ops kernels scatter gnn sparse)
 
-.PHONY: demo test sweep lint docs check-install bench bench-metaschedule clean
+.PHONY: demo test test-gpu sweep lint docs check-install bench bench-gpu bench-metaschedule clean
 
 demo: $(VENV)/.core
 	$(BIN)/python examples/layers.py
 
 test: $(VENV)/.dev
-	$(PYTEST) -m "not sweep"
+	$(PYTEST) -m "not sweep and not gpu"
+
+test-gpu: $(VENV)/.gpu
+	$(PYTEST) tests/gpu
+	$(PYTEST) --triton -m "not sweep and not cpu" $(THROUGH_TRITON)
 
 sweep: $(VENV)/.dev
 	$(PYTEST) -m sweep
@@ -29,6 +35,9 @@ check-install: $(VENV)/.dev
 bench: $(VENV)/.bench
 	$(BIN)/python -m compileall -q src  # as installing a wheel does
 	$(BIN)/python -m benchmarks $(SUITES)
+
+bench-gpu: $(VENV)/.gpu
+	$(BIN)/python -m benchmarks.gpu $(SUITES)
 
 bench-metaschedule: $(VENV)/.bench
 	$(BIN)/python -m benchmarks.metaschedule
@@ -51,4 +60,8 @@ $(VENV)/.dev: pyproject.toml | $(BIN)/python
 
 $(VENV)/.bench: $(VENV)/.dev
 	$(BIN)/python -m pip install -q -e '.[bench]'
+	touch $@
+
+$(VENV)/.gpu: $(VENV)/.dev
+	$(BIN)/python -m pip install -q -e '.[gpu]' 'triton>=3.9'  # the interpreters before it fail with today's NumPy
 	touch $@

@@ -5,6 +5,7 @@ from collections import defaultdict
 import pytest
 
 import tilery
+from tilery.runtime.gpu.cuda import why_no_gpu
 
 
 def pytest_addoption(parser):
@@ -27,6 +28,10 @@ def _is_for_another_target(item):
     )
 
 
+def _is_too_large(item):
+    return item.get_closest_marker("large") is not None and why_no_gpu() is not None
+
+
 @pytest.hookimpl(tryfirst=True)  # before `-m` selects
 def pytest_collection_modifyitems(items):
     """Of a test that is marked `sample(n)`, a fixed random n cases run in `make test`, and the rest in `make sweep`."""
@@ -34,7 +39,7 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if item.nodeid.startswith("tests/gpu/"):
             item.add_marker("gpu")
-        if item.config.option.triton and _is_for_another_target(item):
+        if item.config.option.triton and (_is_for_another_target(item) or _is_too_large(item)):
             item.add_marker("cpu")
         if marker := item.get_closest_marker("sample"):
             sampled[item.function, *marker.args].append(item)

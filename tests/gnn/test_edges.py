@@ -41,6 +41,7 @@ def adjacency():
 
 
 @pytest.mark.parametrize("op", OPS)
+@pytest.mark.large
 def test_sddmm(op, adjacency):
     inputs, apply = (leaf(5, 2, 3), leaf(4, 2, 3, seed=1)), OPS[op]
     check(lambda x, y: adjacency.sddmm(x, y, op), lambda x, y: apply(x[EDGES[0]], y[EDGES[1]]), *inputs)
@@ -82,6 +83,7 @@ def test_a_weight_for_each_head(op, reduce, adjacency):
 
 @pytest.mark.sample(2)
 @pytest.mark.parametrize(("heads", "channels"), [(8, 8), (1, 24), (5, 100), (2, 600), (3, 257)])
+@pytest.mark.large
 def test_wide_heads_on_a_graph_with_hubs(heads, channels):
     random = np.random.default_rng(heads)
     edges = np.stack([random.integers(0, 300, 9000), np.minimum(random.pareto(0.4, 9000), 1199).astype(int)])
@@ -159,6 +161,7 @@ def test_pointers_that_change_before_the_backward_pass():
 
 
 @pytest.mark.parametrize("reduce", ["sum", "max"])
+@pytest.mark.large
 def test_a_result_so_large_that_its_empty_rows_are_not_written(reduce):
     x, rows = -np.ones((2, 64), "f4"), 1 << 17
     out = gnn.Adjacency.from_edge_index(np.array([[0, 1], [5, rows - 1]]), (2, rows)).spmm(x, reduce=reduce)

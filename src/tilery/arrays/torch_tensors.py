@@ -81,6 +81,12 @@ def view(tensor: Any) -> Array:
 
     `Tensor.numpy` would forbid resizing for good, so the array is made from the tensor's address.
     """
+    check_unwatched(tensor)
+    return view_of_values(tensor)
+
+
+def check_unwatched(tensor: Any) -> None:
+    """Raises if torch needs to see what is done with the tensor."""
     if is_recording():
         raise RuntimeError(f"torch is tracing, and would take this one result for a constant; {_REMEDY}")
     # Inside a custom operator torch.func.jvp hides the tangents, and takes the missing results for zeros.
@@ -90,7 +96,6 @@ def view(tensor: Any) -> Array:
         and (eager_transforms.JVP_NESTING or forward_ad.unpack_dual(tensor).tangent is not None)
     ):
         raise RuntimeError("its forward-mode gradient would be lost, since compiled code computes none")
-    return view_of_values(tensor)
 
 
 def view_of_values(tensor: Any) -> Array:

@@ -1,10 +1,10 @@
 """What `tilery devices` says, as data and as text."""
 
 from dataclasses import asdict
-from importlib.util import find_spec
 from typing import Any
 
 from tilery.arrays.rendering import aligned
+from tilery.codegen.triton.targets import has_triton
 from tilery.runtime.devices import DEFAULT_DEVICE, MEMORIES, PROFILES
 from tilery.runtime.gpu.cuda import all_gpus, why_no_gpu
 from tilery.support import config
@@ -52,6 +52,6 @@ def _gpu_lines() -> list[str]:
         f"{gpu.target.shared_bytes // KIB} KiB of shared memory for a block"
         for gpu in all_gpus()
     ]
-    if lines and find_spec("triton") is None:
+    if lines and not has_triton():
         lines.append(f"Using a GPU needs Triton; {install_extra('gpu')}")
     return lines or [f"no GPU: {why_no_gpu()}"]

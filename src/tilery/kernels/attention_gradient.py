@@ -119,7 +119,7 @@ def _operator(scale: Any = None, causal: Any = False) -> Operator:
     attrs = {"scale": factor, "causal": is_causal}
 
     def for_gpu(inputs: Sequence[Buffer], outputs: Sequence[Buffer], target: GpuTarget) -> list[Launches]:
-        return [Launches(partial(choices[-1], num_warps=8), inputs, outputs, when=has_results(outputs))]
+        return [Launches(partial(choices[-1], num_warps=4), inputs, outputs, when=has_results(outputs))]
 
     return TileOperator(
         "attention_gradient", attrs, _output_types, choices, is_built_in=True, outputs=3, for_gpu=for_gpu

@@ -13,6 +13,7 @@ from tilery.graph.builder import apply
 from tilery.graph.sizes import OpenSize
 from tilery.kernels.sparse import operators
 from tilery.kernels.sparse.arrays import element_type
+from tilery.runtime.gpu.spans import check_plain
 from tilery.support.dtypes import LONG_SUM
 from tilery.support.errors import ArgumentError
 
@@ -49,6 +50,8 @@ _primitive = lru_cache(512)(_Primitive)
 
 def _run(build: Callable[..., Any], operands: Sequence[tuple[Any, Pattern]], *options: Any) -> Any:
     tensors = [tensor for tensor, _ in operands if tensor is not None]
+    for each in tensors:
+        check_plain(each, "each operand")
     if len(devices := {each.device for each in tensors}) > 1:
         raise ArgumentError(f"the tensors must be on one device, got {' and '.join(sorted(map(str, devices)))}")
     types = tuple(

@@ -17,6 +17,7 @@ from tilery.backends.backend import backend_named
 from tilery.backends.compiling import backend_for
 from tilery.backends.size_options import SizeOptions
 from tilery.codegen.device import CPU, Device
+from tilery.graph.expansion import expanded
 from tilery.graph.graph import Graph
 from tilery.runtime.devices import as_device
 from tilery.runtime.gpu.device import Gpu
@@ -168,7 +169,8 @@ class _TuningRun:
         self._databases = _open_databases(path, platform.conditions)
         partition = platform.partition(graph)
         running = [part for part in partition.parts if not part.folds]
-        tunable = [part for part in running if part.is_tunable]
+        own = {*graph.nodes, *expanded(graph).nodes}  # not the copies that the partition adds
+        tunable = [part for part in running if part.is_tunable and part.kernel.node.uid in own]
         declared = None if space is None else DeclaredSpace(space, tunable)
         self._parts = {part.key: part for part in reversed(tunable if declared is None else [declared.part])}
         is_single_kernel = len(running) == len(tunable) == 1

@@ -187,6 +187,7 @@ def test_small_groups_run_channels_first(channels, filters, stride):
 
 
 @pytest.mark.parametrize(("stride", "window", "padding"), [(2, 2, 0), (2, 4, 1), (1, 3, 1)])
+@pytest.mark.large
 def test_a_large_image_that_arrives_channels_first_stays_so(stride, window, padding):
     x, w = integers((2, 5, 30, 35)), integers((5, 9, window, window), seed=1)
     call = f"ConvTranspose<strides={[stride] * 2}, pads={[padding] * 4}>(x, w)"

@@ -23,6 +23,7 @@ def filters_first(w):
 
 
 @pytest.mark.parametrize("shape", SHAPES)
+@pytest.mark.large
 def test_conv(shape):
     rank = len(shape) - 2
     x, w = integers(shape), integers((*(2, 3, 2)[:rank], 3, 10), seed=1)

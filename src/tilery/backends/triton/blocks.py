@@ -2,11 +2,12 @@
 
 import math
 from collections.abc import Callable, Sequence
+from itertools import takewhile
 
 from tilery.backends.triton.tilings import Dimension
 from tilery.ir import build, visit
 from tilery.ir.compute.definition import Axis, Compute, extents
-from tilery.ir.expressions import Buffer, Expr, Size, Var
+from tilery.ir.expressions import Buffer, Expr, Size, Var, plain
 from tilery.support.dtypes import DType
 from tilery.tile.program.locations import TensorLocation
 from tilery.tile.program.steps import MAX_BLOCKS, Body, Declare, Define, ForLoop, GpuHints, Grid, Let, Step, Tile, Write
@@ -30,7 +31,7 @@ class BlockBuilder:
         ]
         self._count = math.prod(counts, start=build.index(1))
         self._block = _counter("block", self._count)
-        numbers = self._grouped(counts) if is_grouped else build.unravel(self._block, counts)
+        numbers = self._grouped(counts) if is_grouped else _unravelled(self._block, counts)
         for each, number, count in zip(parallel, numbers, counts, strict=True):
             if count.high > 1:
                 self._steps.append(Let(own := _counter(f"{each.name}_block", count), number))
@@ -39,8 +40,8 @@ class BlockBuilder:
     def _grouped(self, counts: Sequence[Expr]) -> Sequence[Expr]:
         *outer, rows, columns = counts
         if rows.high <= 1 or columns.high <= 1:
-            return build.unravel(self._block, counts)
-        *batch, within = build.unravel(self._block, [*outer, rows * columns])
+            return _unravelled(self._block, counts)
+        *batch, within = _unravelled(self._block, [*outer, rows * columns])
         first, place, height = (
             _counter("first_row", rows),
             _counter("place", self._count),
@@ -68,7 +69,7 @@ class BlockBuilder:
         """An expression of the computation's axes, in terms of the lanes."""
         positions: dict[Var, Expr] = {}
         for each in dimensions:
-            positions |= zip(each.axes, build.unravel(self.position(each), extents(each.axes)), strict=True)
+            positions |= zip(each.axes, _unravelled(self.position(each), extents(each.axes)), strict=True)
         return visit.substitution(positions)(value)
 
     def evaluated(self, value: Expr, dimensions: Sequence[Dimension]) -> Expr:
@@ -128,6 +129,12 @@ class BlockBuilder:
 
 def tile_count(dimension: Dimension) -> Expr:
     return build.ceildiv(dimension.extent, dimension.tile)
+
+
+def _unravelled(position: Expr, shape: Sequence[Size]) -> list[Expr]:
+    """The position is in range, so leading sizes of 1 need not cost a remainder."""
+    ones = len(list(takewhile(lambda size: plain(build.index(size)) == 1, shape)))
+    return [*[build.index(0)] * ones, *build.unravel(position, shape[ones:])]
 
 
 def _counter(name: str, count: Expr) -> Var:

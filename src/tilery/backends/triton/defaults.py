@@ -26,6 +26,8 @@ _SMALL_WINDOW = 32
 _LEAST_STEPS = 8
 """Of each part of a split sum."""
 _MOST_PARTS = 1024
+_CHEAP_EPILOGUE = 6
+"""Operations, as of a bias, a residual and a ReLU."""
 
 
 class _Shape(NamedTuple):
@@ -39,7 +41,7 @@ class _Shape(NamedTuple):
 _TENSOR_CORE_SHAPES = [
     _Shape(*each)
     for each in [
-        (128, 256, 64, 8, 3), (128, 128, 64, 8, 4), (128, 64, 64, 4, 4), (64, 128, 64, 4, 4), (64, 64, 64, 4, 4),
+        (128, 256, 64, 8, 3), (128, 128, 64, 8, 3), (128, 64, 64, 4, 4), (64, 128, 64, 4, 4), (64, 64, 64, 4, 4),
         (64, 32, 128, 4, 4), (32, 64, 128, 4, 4), (32, 32, 128, 4, 4), (64, 16, 64, 4, 4), (16, 64, 128, 4, 4),
         (16, 32, 128, 2, 4),
     ]
@@ -170,6 +172,7 @@ def _contractions(compute: Compute, target: GpuTarget, allows_tf32: bool) -> Ite
         return waves * (shape.rows * shape.columns + _LOAD_COST * (shape.rows + shape.columns))
 
     is_plain = isinstance(left, Load) and isinstance(right, Load) and len(summed) == 1
+    is_plain &= access.arithmetic_cost(compute.epilogue) <= _CHEAP_EPILOGUE
     for shape in sorted(_shapes(left.dtype, target, allows_tf32, is_plain), key=cost):
         step = _depth(shape.depth, summed, left.dtype)
         parallel = Dimension(batch), Dimension(rows, shape.rows), Dimension(columns, shape.columns)
@@ -180,7 +183,7 @@ def _contractions(compute: Compute, target: GpuTarget, allows_tf32: bool) -> Ite
 
 
 def _shapes(dtype: DType, target: GpuTarget, allows_tf32: bool, is_plain: bool) -> list[_Shape]:
-    """The largest tile leaves no registers for anything but plain loads, and pays only with warp-group products."""
+    """The largest tile leaves registers only for plain loads and a cheap epilogue, and needs warp-group products."""
     if dtype.size == 8 or (dtype is FLOAT32 and not allows_tf32):
         return _SCALAR_SHAPES[dtype.size // 8 :]
     shapes = _TENSOR_CORE_SHAPES[not (is_plain and dtype.size == 2 and target.capability >= 90) :]

@@ -32,7 +32,6 @@ def grid_for(tiling: Tiling, output: Buffer) -> Grid:
     if tiling.parts > 1:
         trips[0] = tiling.reduced[0], build.ceildiv(trips[0][1], tiling.parts)
         block.skip(tiling.reduced[0], block.position(parallel[0]) * trips[0][1])
-    offset = build.ravel(compute.parallel_axes, extents(compute.parallel_axes))
 
     def one_tile() -> None:
         held = parallel
@@ -44,7 +43,8 @@ def grid_for(tiling: Tiling, output: Buffer) -> Grid:
             held = (*(each for each in parallel if each not in matrices), *matrices[:2])
             result = _contraction(block, tiling, trips, matrices)
         value = replace(compute, epilogue=block.evaluated(compute.epilogue, held)).finished(result)
-        block.write(output, held, block.placed(offset, held), value, TRUE)
+        indices = [block.placed(axis, held) for axis in compute.parallel_axes]
+        block.write(output, held, build.ravel(indices, extents(compute.parallel_axes)), value, TRUE)
 
     block.loops([(each, each.tiles_per_block or tile_count(each)) for each in parallel], one_tile)
     return block.grid(tiling.hints)

@@ -50,7 +50,7 @@ class Tiling:
         return {"tiles": tiles, "parts": self.parts, "warps": self.hints.warps, "stages": self.hints.stages}
 
     def accepts(self, choices: Mapping[str, Any]) -> bool:
-        """Whether those are numbers for a tiling of its form. Stored ones were chosen at other sizes, or are damaged."""
+        """Whether those are numbers for a tiling of its form. Stored ones may be for other sizes, or damaged."""
         if choices.keys() != self.choices.keys() or not isinstance(tiles := choices["tiles"], list):
             return False
         numbers = [*tiles, choices["parts"], choices["warps"] or 1, choices["stages"] or 1]

@@ -1,6 +1,7 @@
 """The GPU architectures that code is compiled for, and the check that Triton is installed."""
 
 from dataclasses import dataclass
+from importlib.util import find_spec
 from typing import Any
 
 from tilery.support.errors import CompileError, install_extra
@@ -32,6 +33,10 @@ A100, H100, MI300X = (
     GpuTarget("sm_90", 132, 227 * KIB),
     GpuTarget("gfx942", 304, 64 * KIB, warp_size=64),
 )
+
+
+def has_triton() -> bool:
+    return find_spec("triton") is not None
 
 
 def installed_triton() -> Any:

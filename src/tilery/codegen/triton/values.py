@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from tilery.codegen.triton.legalise import legaliser
 from tilery.codegen.triton.syntax import Code, Lines, Precedence, call, constant, infix, type_text, where
 from tilery.ir import visit
-from tilery.ir.expressions import Const, Expr, Load, Op, Sum, Symbol, Var
+from tilery.ir.expressions import TRUE, Const, Expr, Load, Op, Sum, Symbol, Var
 from tilery.ir.semantics import COMPARISONS
 from tilery.support.dtypes import BOOL, FLOAT32, INDEX, INT32, INT64, DType, integer_like
 
@@ -104,15 +104,17 @@ def _sum(node: Sum, operands: Sequence[Code]) -> Code:
     is_wide = not fits_int32(node) or any(
         abs(number) > INT32.highest for number in (node.constant, *dict(node.terms).values())
     )
-    total: Code | None = None
-    for (term, factor), code in zip(node.terms, operands, strict=True):
-        if is_wide and (total is None or not fits_int32(term * factor) or abs(factor) > INT32.highest):
+    terms = sorted(zip(node.terms, operands, strict=True), key=lambda pair: pair[0][1] < 0)
+    starts_with_constant = terms[0][0][1] < 0 < node.constant
+    total = constant(node.constant, INT64 if is_wide else INT32) if starts_with_constant else None
+    for place, ((term, factor), code) in enumerate(terms):
+        if is_wide and (place == 0 or not fits_int32(term * factor) or abs(factor) > INT32.highest):
             code = code.to(INT64)
         if (scale := factor if total is None else abs(factor)) != 1:
             code = infix("*", code, constant(scale, code.dtype), code.dtype)
         total = code if total is None else infix("+" if factor > 0 else "-", total, code, _wider(total, code))
     assert total is not None
-    if node.constant == 0:
+    if node.constant == 0 or starts_with_constant:
         return total
     size = node.constant if node.constant == total.dtype.lowest else abs(node.constant)
     return infix("+" if size == node.constant else "-", total, constant(size, total.dtype), total.dtype)
@@ -155,6 +157,8 @@ def _operation(node: Op, operands: Sequence[Code]) -> Code:
         return call("floor_div" if name == "floordiv" else "floor_mod", texts, dtype, unsigned)
     if name in ("div", "sqrt") and dtype is FLOAT32:  # the usual forms are approximate
         return call(f"tl.{name}_rn", operands, dtype)
+    if name == "xor" and node.operands[1] is TRUE:
+        return Code(f"~{operands[0].within(Precedence.ATOM)}", dtype, operands[0].axes, Precedence.UNARY)
     if (symbol := _INFIX.get(name)) is not None:
         left, right = operands
         is_mirrored = symbol in _MIRRORED and isinstance(node.operands[0], Const)

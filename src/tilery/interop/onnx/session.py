@@ -7,7 +7,6 @@ from collections.abc import Mapping, Sequence
 from copy import deepcopy
 from dataclasses import dataclass, field
 from enum import IntEnum
-from importlib.util import find_spec
 from itertools import chain, repeat
 from typing import Any
 
@@ -15,6 +14,7 @@ import numpy as np
 
 from tilery.backends.module import Module
 from tilery.codegen.loader.shared_runtime import set_num_threads
+from tilery.codegen.triton.targets import has_triton
 from tilery.interop.onnx.description import ModelMetadata, NodeArg
 from tilery.interop.onnx.model import Model
 from tilery.interop.onnx.runner import Runner
@@ -58,12 +58,12 @@ class SessionOptions:
 
 def get_available_providers() -> list[str]:
     """CUDA's is among them if there is a GPU, and Triton."""
-    return [_CUDA] * (find_spec("triton") is not None and why_no_gpu() is None) + [_CPU]
+    return [_CUDA] * (has_triton() and why_no_gpu() is None) + [_CPU]
 
 
 def _compile_options(providers: Sequence[Any], provider_options: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
     """For the first provider that is available. Unlike ONNX Runtime, it uses TF32 only if `use_tf32` says so."""
-    given = dict(
+    given: dict[str, Mapping[str, Any]] = dict(
         each if isinstance(each, tuple) else (each, options)
         for each, options in zip(providers, chain(provider_options, repeat({})), strict=False)
     )

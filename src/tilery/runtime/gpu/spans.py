@@ -29,14 +29,12 @@ def is_on_gpu(value: Any) -> bool:
 def check_plain(tensor: Any, role: str) -> None:
     """Raises unless a kernel may use the tensor's memory unseen by torch."""
     support = torch_support()
-    if (
-        support.is_recording()
-        or support.has_own_dispatch(tensor)
-        or (not support.has_memory(tensor) and tensor.numel())
-    ):
-        raise ArgumentError(
-            f"{role} has no memory of its own, or torch is tracing; wrap the call in torch.library.custom_op"
-        )
+    try:
+        support.check_unwatched(tensor)
+    except RuntimeError as problem:
+        raise ArgumentError(f"{role}: {problem}") from None
+    if support.has_own_dispatch(tensor) or (not support.has_memory(tensor) and tensor.numel()):
+        raise ArgumentError(f"{role} has no memory of its own; wrap the call in torch.library.custom_op")
 
 
 def span_of(tensor: Any, role: str) -> Array:

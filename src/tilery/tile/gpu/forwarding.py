@@ -13,7 +13,7 @@ from dataclasses import replace
 
 from tilery.ir import visit
 from tilery.ir.compute.definition import Axis, Compute, guarded
-from tilery.ir.expressions import Buffer, Expr, Load, Var
+from tilery.ir.expressions import Buffer, Const, Expr, Load, Var
 from tilery.tile.gpu.layout import aligned_axes, is_reshape
 from tilery.tile.program.analysis import buffers_read, everything_read, variables_assigned
 from tilery.tile.program.steps import (
@@ -45,6 +45,7 @@ class _Forwarding:
         self._mutable.update(*map(variables_assigned, steps))
         self._tiles = {step.tile.buffer for step in steps if isinstance(step, Define | Declare)}
         self._readers = Counter(buffer for step in steps for buffer in buffers_read(step))
+        self._constants: dict[Expr, Expr] = {}
         self._stable: dict[Buffer, Define] = {}
         """The elementwise tiles that would come out the same at any later step."""
         self._costs: dict[Buffer, int] = {}
@@ -52,6 +53,8 @@ class _Forwarding:
 
     def step(self, step: Step) -> Step:
         match step:
+            case Let(variable, Const() as value) if variable not in self._mutable:
+                self._constants[variable] = value
             case Let(_, value) | Reassign(_, value):
                 return replace(step, value=self._substituted(value, (), step))
             case Update():
@@ -80,7 +83,7 @@ class _Forwarding:
     def _substituted(self, value: Expr, axes: Sequence[Axis], reader: Step) -> Expr:
         def rule(node: Expr) -> Expr:
             if not isinstance(node, Load) or (source := self._stable.get(node.buffer)) is None:
-                return node
+                return self._constants.get(node, node)
             is_free = aligned_axes(node, axes) is not None or is_reshape(node, axes)
             if self._is_view(source) or (self._is_temporary(source, reader) if is_free else node.buffer in self._costs):
                 return self._substituted(guarded(source.compute.element(node.indices), node.mask), axes, reader)

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from tilery.codegen.triton.syntax import Code, constant, infix, shape_text, type_text, where
 from tilery.ir import build, visit
-from tilery.ir.expressions import Var
+from tilery.ir.expressions import Var, static
 from tilery.support.dtypes import BOOL, FLOAT16, INT64, UINT32, UINT64, DType, integer_like
 from tilery.tile.gpu.collectives import formula
 from tilery.tile.gpu.elements import ElementPrinter
@@ -18,6 +18,7 @@ _NATIVE = {"add": "add", "max": "max", "min": "min", "and": "and", "or": "or", "
 def write(function: Function, step: Write) -> Code | None:
     """Returns what an atomic write found, if the program wants that."""
     elements, condition = ElementPrinter(function, step.axes), step.inside & step.mask
+    function.note_tile([static(axis.extent) for axis in step.axes], step.value.dtype.arithmetic.size)
     expected = step.value if step.expected is None else step.expected
     roots = *elements.split(step.offset), step.value, condition, *[expected] * (step.expected is not None)
     shared, varying, value, printed, *compared = elements.codes(*roots)
