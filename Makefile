@@ -14,7 +14,7 @@ test: $(VENV)/.dev
 	$(PYTEST) -m "not sweep and not gpu"
 
 test-gpu: $(VENV)/.gpu
-	$(PYTEST) tests/gpu
+	$(PYTEST) -m gpu tests/gpu tests/test_documentation.py
 	$(PYTEST) --triton -m "not sweep and not cpu" $(THROUGH_TRITON)
 
 sweep: $(VENV)/.dev

@@ -41,6 +41,7 @@ nav:
   - Guides:
       - open-sizes.md
       - loops.md
+      - gpu.md
       - torch.md
       - onnx.md
       - quantisation.md

@@ -15,11 +15,10 @@ import tilery
 
 PAGES = [page for page in sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")]) if "```python" in page.read_text()]
 SLOW_PAGES = ("tuning.md", "getting-started.md", "onnx.md")  # they tune, or download a model
+MARKS = dict.fromkeys(SLOW_PAGES, pytest.mark.sweep) | {"gpu.md": pytest.mark.gpu}
 
 
-@pytest.mark.parametrize(
-    "page", [pytest.param(page, id=page.name, marks=[pytest.mark.sweep] * (page.name in SLOW_PAGES)) for page in PAGES]
-)
+@pytest.mark.parametrize("page", [pytest.param(page, id=page.name, marks=MARKS.get(page.name, ())) for page in PAGES])
 def test_a_pages_snippets_run_in_order(page, tmp_path, monkeypatch):
     if ".export(" in page.read_text() and not shutil.which("cc"):
         skip_outside_ci("export needs a C toolchain, and cc is not on PATH")

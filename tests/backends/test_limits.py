@@ -68,7 +68,7 @@ def test_tile_kernels_and_devices_need_llvm_or_c(name):
         tilery.compile(graph_of(O.softmax, x), backend=name)
     with pytest.raises(tilery.CompileError, match="for the CPU alone"):
         tilery.compile(graph_of(O.relu, x), backend=name, device="npu")
-    with pytest.raises(tilery.ArgumentError, match="'llvm', 'c', not"):
+    with pytest.raises(tilery.ArgumentError, match="'llvm', 'c', 'triton', not"):
         kernel_from("def kernel(): pass", backend=name)
 
 

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from tilery.backends.backend import backend_named
+from tilery.backends.backend import Backend, backend_named
 from tilery.backends.compiler import Compiler
 from tilery.backends.module import Module
 from tilery.backends.stored_plans import stored_plans
@@ -16,7 +16,7 @@ from tilery.schedule.scheduler import Schedule
 def compile(
     graph: Graph,
     *,
-    backend: str | None = None,
+    backend: str = "llvm",
     schedule: Schedule | None = None,
     device: Device | str | None = None,
     tuned: bool = True,
@@ -28,21 +28,19 @@ def compile(
 
     With no schedule it uses what `tune` has found for this machine, unless `tuned` is false.
     On the `device` "npu" it takes and returns NpuTensors. On "cuda" it takes torch tensors there, or host arrays, and
-    `tf32` lets it round the operands of float32 products. The `backend` is "triton" for a GPU, and else "llvm".
+    `tf32` lets it round the operands of float32 products. There the default `backend` stands for "triton".
 
     One module serves all values of the graph's symbols. `hints` gives their likely values, for which schedules are
     chosen. `bounds` gives their greatest values, or (least, greatest); a call outside those raises.
     """
     place = as_device(device)
-    compiler = backend_named(backend_for(place) if backend is None else backend)(graph).get_compiler(
-        device=place, tf32=tf32
-    )
+    compiler = backend_for(place, backend)(graph).get_compiler(device=place, tf32=tf32)
     return compile_with(compiler, schedule, tuned=tuned, hints=hints, bounds=bounds)
 
 
-def backend_for(device: Device) -> str:
-    """The default: the first that can compile for it."""
-    return next(iter(device.backends))
+def backend_for(device: Device, name: str) -> type[Backend]:
+    """The default, "llvm", stands for the first back end that can compile for the device."""
+    return backend_named(next(iter(device.backends)) if name == "llvm" else name)
 
 
 def compile_with(compiler: Compiler, schedule: Schedule | None, *, tuned: bool, **sizes: Any) -> Module:

@@ -54,10 +54,7 @@ ScheduleFile = Annotated[
     Path | None, typer.Option("--schedule", help="A schedule saved as JSON, instead of the default.")
 ]
 Threads = Annotated[int | None, typer.Option("--threads", "-t", help="Instead of TILERY_NUM_THREADS, or every core.")]
-BackendName = Annotated[str, typer.Option("--backend", help=f"One of {', '.join(BACKENDS)}.")]
-BackendForDevice = Annotated[
-    str | None, typer.Option("--backend", help=f"One of {', '.join(BACKENDS)}; by default triton for a GPU, else llvm.")
-]
+BackendName = Annotated[str, typer.Option("--backend", help=f"One of {', '.join(BACKENDS)}. A GPU gets triton.")]
 DeviceName = Annotated[str, typer.Option("--device", help="cpu, or a GPU such as cuda or cuda:1.")]
 Tf32 = Annotated[bool, typer.Option("--tf32", help="Let a GPU round the operands of float32 products to TF32.")]
 Shapes = Annotated[
@@ -94,7 +91,7 @@ def run(
     shapes: Shapes = None,
     schedule: ScheduleFile = None,
     threads: Threads = None,
-    backend: BackendForDevice = None,
+    backend: BackendName = "llvm",
     device: DeviceName = "cpu",
     tf32: Tf32 = False,
 ) -> None:
@@ -128,14 +125,13 @@ def bench(
     shapes: Shapes = None,
     schedule: ScheduleFile = None,
     threads: Threads = None,
-    backends: Annotated[str | None, typer.Option("--backend", help=f"One or more of {','.join(BACKENDS)}.")] = None,
+    backends: Annotated[str, typer.Option("--backend", help=f"One or more of {','.join(BACKENDS)}.")] = "llvm",
     untuned: Untuned = False,
     device: DeviceName = "cpu",
     tf32: Tf32 = False,
 ) -> None:
     """Check and time, on the CPU beside NumPy and the machine's measured FMA peak."""
-    names = [name.strip() for name in backends.split(",")] if backends is not None else [None]
-    kinds = [_backend(name, device, takes_npu=False) for name in names]
+    kinds = [_backend(name.strip(), device, takes_npu=False) for name in backends.split(",")]
     if len(kinds) > 1 and any(kind.name == "triton" for kind in kinds):
         raise ArgumentError("bench: the triton back end has a clock of its own, so it is timed alone")
     work = _sized_workload(target, shapes, kinds[0])
@@ -180,7 +176,7 @@ def tune(
     node: Annotated[str | None, typer.Option(help="The node that the spec is for; by default the output.")] = None,
     shapes: Shapes = None,
     threads: Threads = None,
-    backend: BackendForDevice = None,
+    backend: BackendName = "llvm",
     device: DeviceName = "cpu",
     tf32: Tf32 = False,
 ) -> None:
@@ -229,7 +225,7 @@ def explain(
     shapes: Shapes = None,
     schedule: ScheduleFile = None,
     threads: Threads = None,
-    backend: BackendForDevice = None,
+    backend: BackendName = "llvm",
     untuned: Untuned = False,
     tf32: Tf32 = False,
 ) -> None:
@@ -299,11 +295,11 @@ def devices(as_json: AsJson = False) -> None:
     _say(json.dumps(hardware.report()) if as_json else hardware.text())
 
 
-def _backend(name: str | None, device: str, *, takes_npu: bool) -> type[Backend]:
+def _backend(name: str, device: str, *, takes_npu: bool) -> type[Backend]:
     """It fails for a missing GPU before a large model is read."""
     if (found := as_device(device)).memory and not takes_npu:
         raise ArgumentError(f"--device is cpu or a GPU here; {found.name} is emulated, and only explain takes it")
-    return backend_named(name or backend_for(found))
+    return backend_for(found, name)
 
 
 def _workload(target: str, shapes: list[str] | None, backend: type[Backend]) -> Workload:

@@ -3,7 +3,7 @@
 The interface follows MLIR-AIE's host runtime. Read `tensors` and `coherence` for the data; then `devices`, `host`,
 `emulator` and `sequencer` for running a kernel; then `kernels`, `image_files` and `instructions` for its files.
 The rest are helpers: `factories`, `tensor_class`, `transport` and `ranges` for tensors; `tracing`, `trace_carrier` and
-`word_files` for traces; `results`, `closeness` and `arguments` for host programs.
+`word_files` for traces; `results`, `closeness` and `arguments` for host programs. `gpu` has the GPUs.
 It may import `codegen` and the layers below, but never `ir`.
 """
 

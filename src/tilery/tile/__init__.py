@@ -1,14 +1,16 @@
 """The tile-kernel language, which follows PyAsc2: `import tilery.tile as asc2`.
 
     @jit function ─ frontend ─► tile program ─ cpu ─► loop IR
+                                          └─ gpu ─► Triton
 
-Its packages, in the order to read them. Among them each imports only those before it, and `cpu` only `program`:
+Its packages, in the order to read them. Each imports only those before it, and `cpu` and `gpu` only `program`:
 
     program      the tile program as data: its steps, verifier, printer and liveness
     language     the functions that kernels are written with, which check their arguments and issue steps
     frontend     partially evaluates a kernel's syntax tree, and records the steps as a program
     interpreter  runs the same function as Python, and evaluates each step at once on NumPy
     cpu          lowers a program to loop IR
+    gpu          lowers a program to Triton source
     launching    `jit`, specialisation on arguments, launches, graph operators and export
     autotuning   `autotune`, which times configs and remembers the fastest
 

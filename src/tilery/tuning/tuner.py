@@ -13,7 +13,6 @@ from numbers import Real
 from pathlib import Path
 from typing import Any, cast
 
-from tilery.backends.backend import backend_named
 from tilery.backends.compiling import backend_for
 from tilery.backends.size_options import SizeOptions
 from tilery.codegen.device import CPU, Device
@@ -61,7 +60,7 @@ def tune(
     on_trial: Listener | None = None,
     hints: Mapping[str, int] | None = None,
     space: DescriptSpace | None = None,
-    backend: str | None = None,
+    backend: str = "llvm",
     device: Device | str | None = None,
     tf32: bool = False,
 ) -> TuningResult:
@@ -100,8 +99,8 @@ def tune(
         stop_workers()
 
 
-def _platform(graph: Graph, backend: str | None, device: Device, allows_tf32: bool) -> Platform:
-    chosen = backend_named(backend or backend_for(device))(graph)
+def _platform(graph: Graph, backend: str, device: Device, allows_tf32: bool) -> Platform:
+    chosen = backend_for(device, backend)(graph)
     if isinstance(device := chosen.device_for(device), Gpu):
         return GpuPlatform(device, allows_tf32)
     if device != CPU or chosen.name != "llvm":

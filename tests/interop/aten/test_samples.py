@@ -14,6 +14,7 @@ PINNED = json.loads(torch_samples.PINNED.read_text())
 WITHOUT_SAMPLES = """
 __lshift__ __rshift__ empty_permuted empty_strided true_divide
 _transformer_encoder_layer_fwd native_dropout rand.default rand_like.default randn.default randn_like.default
+_scaled_dot_product_cudnn_attention _scaled_dot_product_efficient_attention _scaled_dot_product_flash_attention.default
 """
 """They are tested below, or in `test_models` and `test_meaning`."""
 
@@ -48,3 +49,16 @@ def test_an_entry(entry):
     for name, dtype, number in PINNED[entry]:
         used, _ = torch_samples.check(name, torch_samples.samples(name, dtype, number + 1)[number])
         assert entry in used
+
+
+@pytest.mark.parametrize("causal", [False, True])
+@pytest.mark.parametrize("kind", ["flash", "efficient", "cudnn"])
+def test_the_attention_that_torch_picks_on_a_gpu(kind, causal):
+    """A CPU has no kernel for these, but they can be traced."""
+    operator = getattr(torch.ops.aten, f"_scaled_dot_product_{kind}_attention")
+    q, k, v = torch.randn(3, 2, 4, 16, 8)
+    bias = None if causal or kind == "flash" else torch.randn(2, 4, 16, 16)
+    further = () if kind == "flash" else (bias, False)
+    fast = torch.compile(lambda: operator(q, k, v, *further, 0.0, causal, scale=0.3)[0] + 0, backend="tilery")
+    expected = torch.nn.functional.scaled_dot_product_attention(q, k, v, bias, is_causal=causal, scale=0.3)
+    torch.testing.assert_close(fast(), expected)

@@ -144,7 +144,7 @@ BROKEN = [
     ("the bounds of counter are too narrow", [ForLoop(COUNTER, N + 1, ())]),
     ("the unroll factor is 0", [ForLoop(COUNTER, N, (), 0)]),
     ("no failure 1", [Check(N > 0, 1, ())]),
-    ("at most two values", [Check(N > 0, 0, (N, N, N))]),
+    ("at most four values", [Check(N > 0, 0, (N,) * 5)]),
     ("cannot report a float32", [Check(N > 0, 0, (build.const(1, FLOAT32),))]),
     ("a step follows an exit", [ForLoop(COUNTER, N, (Exit(), WRITE))]),
     ("a Grid is not a step", program([]).grids),

@@ -85,7 +85,7 @@ def flat_tile(axes: Sequence[Axis], target: GpuTarget, most: int = _TILE) -> int
     """Smaller than `most` if the multiprocessors would otherwise lack work."""
     if isinstance(count := volume(axes), int) and count <= _WARP_OF_LOADS:
         return padded(max(1, count))
-    return min(most, max(_WARP_OF_LOADS, padded(_size(axes) // target.multiprocessors)))
+    return min(most * target.warp_size // 32, max(_WARP_OF_LOADS, padded(_size(axes) // target.multiprocessors)))
 
 
 def _main_load(value: Expr) -> Load | None:

@@ -13,8 +13,11 @@ from tilery.codegen.triton.targets import H100, installed_triton
 from tilery.runtime.gpu.device import Gpu, Launcher
 from tilery.runtime.gpu.reports import Status
 from tilery.support.dtypes import Array
+from tilery.support.errors import CompileError
 from tilery.support.forks import import_module
 
+_FIRST_INTERPRETER = (3, 9)
+"""Earlier ones fail with today's NumPy."""
 _STATUS = Status(np.zeros(STATUS_WORDS, np.int64), lambda: None)
 
 
@@ -53,5 +56,7 @@ class InterpretedGpu(Gpu):
 
 def gpu_for_host_arrays() -> Gpu:
     """Where the triton back end runs what is given no GPU."""
-    installed_triton()
+    version = installed_triton().__version__
+    if tuple(map(int, version.split(".")[:2])) < _FIRST_INTERPRETER:
+        raise CompileError(f"without a GPU the triton back end needs Triton 3.9 or later, and this is {version}")
     return InterpretedGpu("cpu", "Triton's interpreter", H100)
