@@ -63,5 +63,5 @@ $(VENV)/.bench: $(VENV)/.dev
 	touch $@
 
 $(VENV)/.gpu: $(VENV)/.dev
-	$(BIN)/python -m pip install -q -e '.[gpu]' 'triton>=3.9'  # the interpreters before it fail with today's NumPy
+	$(BIN)/python -m pip install -q -e '.[gpu]'
 	touch $@

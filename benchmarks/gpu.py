@@ -15,7 +15,7 @@ import torch
 from rich.table import Table
 from torch.nn import functional as F
 from torch.nn.attention import SDPBackend, sdpa_kernel
-from transformers import AutoModel, BertConfig, BertModel
+from transformers import BertConfig, BertModel
 
 import tilery
 import tilery.op as O
@@ -129,11 +129,10 @@ def _primitive(*given: Any) -> torch.Tensor:
 
 
 def minilm() -> Iterator[Contest]:
-    if HAS_GPU:
-        model = AutoModel.from_pretrained("sentence-transformers/all-MiniLM-L6-v2")
-    else:
-        sizes = {"hidden_size": 32, "intermediate_size": 32, "num_attention_heads": 2, "num_hidden_layers": 1}
-        model = BertModel(BertConfig(vocab_size=100, **sizes))
+    """It has the sizes of all-MiniLM-L6-v2, and random weights."""
+    ((width, heads, layers),) = _sizes([(384, 12, 6)], (32, 2, 1))
+    sizes = {"intermediate_size": 4 * width, "num_attention_heads": heads, "num_hidden_layers": layers}
+    model = BertModel(BertConfig(hidden_size=width, **sizes))
     for dtype, tolerance in _sizes([(torch.float32, 1e-4), (torch.float16, 3e-2)], (torch.float32, 1e-4)):
         model = model.eval().to(GPU.name, dtype)
         fast = torch.compile(model, backend="tilery", dynamic=False, options={"triton": True})
@@ -144,6 +143,7 @@ def minilm() -> Iterator[Contest]:
 
 
 def _device_seconds(call: Call) -> float:
+    """The calls are queued while the GPU idles, so no contestant's Python counts."""
     return GPU.seconds(lambda: [call() for _ in range(_CALLS)]) / _CALLS
 
 

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import torch
 from helpers import snippets
-from helpers.harness import skip_outside_ci
+from helpers.harness import needs_tritons_interpreter, skip_outside_ci
 from helpers.paths import ROOT
 
 import tilery
@@ -22,6 +22,8 @@ MARKS = dict.fromkeys(SLOW_PAGES, pytest.mark.sweep) | {"gpu.md": pytest.mark.gp
 def test_a_pages_snippets_run_in_order(page, tmp_path, monkeypatch):
     if ".export(" in page.read_text() and not shutil.which("cc"):
         skip_outside_ci("export needs a C toolchain, and cc is not on PATH")
+    if page.name == "gpu.md":
+        needs_tritons_interpreter()
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("TILERY_TUNING_DB", str(tmp_path / "tuning.sqlite"))
     snippets.follow(page)

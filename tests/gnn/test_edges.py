@@ -110,6 +110,7 @@ def test_a_gradient_of_zeros_that_has_no_memory(adjacency):
         assert not torch.autograd.grad(out.sgn().sum(), x)[0].any()
 
 
+@pytest.mark.large
 def test_an_adjacency_of_the_callers_own_arrays():
     indptr, rows, x = torch.tensor([0, 3, 7]), torch.tensor([0, 0, 0, 1, 1, 1, 1]), leaf(5, 3)
     expected = x.new_zeros(2, 3).index_add(0, rows, x[INDICES])

@@ -5,6 +5,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+from helpers.harness import needs_tritons_interpreter
 from typer.testing import CliRunner
 
 from tilery.cli.main import app
@@ -36,6 +37,7 @@ def test_run_and_tune(gpu):
 
 def test_the_benchmark_checks_every_suite():
     """On a GPU that is `make bench-gpu` itself, so this one hides it."""
+    needs_tritons_interpreter()
     code = "import os; os.environ['CUDA_VISIBLE_DEVICES'] = ''; from benchmarks.gpu import main; main([])"
     text = subprocess.check_output([sys.executable, "-c", code], cwd=Path(__file__).parents[2], text=True)
     assert text.count("checked ") >= 11 and "nothing is timed" in text

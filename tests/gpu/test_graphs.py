@@ -11,7 +11,7 @@ from helpers.models import assert_agrees, exported
 import tilery
 import tilery.op as O
 from tilery.backends.triton import Backend
-from tilery.backends.triton.replay import Replay
+from tilery.backends.triton.replay import CudaGraphs
 from tilery.support.errors import KernelBoundsError
 
 
@@ -65,7 +65,7 @@ def test_tensors_of_the_device_stay_there_and_replays_follow_them(device):
     x, w = normal((5, 16)), normal((16, 16))
     module, reference = compiled(layers, x, w, device=device), tilery.compile(graph_of(layers, x, w))
     weights, kept = torch.tensor(w, device=device), []
-    for step in range(5):
+    for step in range(7):
         kept.append((given := torch.tensor(x + step, device=device), module(given, weights)))
     for given, result in kept:
         assert str(result.device) == device
@@ -88,12 +88,12 @@ def test_a_replay_captures_addresses_that_come_again_and_stages_those_that_move(
         launches.append(tensors[0].data_ptr())
         tensors[1].copy_(tensors[0] + 1)
 
-    replay, out = Replay(Recorder(), launch_all, {0: "input", 1: "output"}), torch.zeros(3)
-    inputs = [torch.full((3,), float(number)) for number in range(4)]
-    for x in [inputs[0]] * 3 + inputs[1:]:
+    replay, out = CudaGraphs(Recorder(), launch_all, {0: "input", 1: "output"}), torch.zeros(3)
+    inputs = [torch.full((3,), float(number)) for number in range(6)]
+    for x in [inputs[0]] * 5 + inputs[1:]:
         replay.run([x, out])
         assert torch.equal(out, x + 1)
-    assert captures == [1, 4] and len(set(launches)) == 2
+    assert captures == [3, 8] and len(set(launches)) == 2
 
 
 def test_a_bad_index_raises_and_the_next_call_works():

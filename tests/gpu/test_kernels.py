@@ -1,5 +1,6 @@
 """Tile kernels through Triton: against the CPU back end, on tensors of the device, and compiled for real chips."""
 
+import pickle
 import random
 
 import numpy as np
@@ -194,3 +195,27 @@ def test_autotune_searches_warps_too():
     kernel[1](x := integers((100,)), out := np.zeros(100, "f4"), 100, 2.0)
     assert_matches(out, 2 * x)
     assert len({trial.choices["num_warps"] for trial in kernel.trials if trial.status == "ok"}) > 1
+
+
+@pytest.mark.parametrize("dtype", ["int8", "float16", "float32", "int64"])
+def test_a_block_reads_once_what_other_blocks_update(dtype):
+    """With plain loads its warps could see different values, and disagree about the branch."""
+    kernel = kernel_from(
+        """
+        def kernel(totals_ptr):
+            totals = asc2.global_tensor(totals_ptr, [3])
+            if asc2.copy_in(totals, [1]) < 100:
+                asc2.atomic_add(asc2.copy_in(totals, [0], [4], pad_value=9)[::-1][:3], totals, [0])
+        """,
+        backend="triton",
+        portable=False,
+    )
+    kernel[1](totals := np.array([1, 2, 3], dtype))
+    assert totals.tolist() == [10, 5, 5]
+    assert "tl.load" not in (code := printed(kernel, totals)).source and "ld.volatile" not in code.assembly(H100)
+
+
+def test_a_printed_kernel_reaches_a_worker_unchanged():
+    kernel = kernel_from("def kernel(x):\n    asc2.copy_out(True, asc2.global_tensor(x, [1]), [0])", backend="triton")
+    copy = pickle.loads(pickle.dumps(printed(kernel, np.zeros(1, bool))))
+    assert copy.parameters[0].type_name == "*u1"

@@ -7,6 +7,7 @@ import torch
 from helpers.torch_compile import assert_as_eager, modules, strictly  # noqa: F401
 from torch import nn
 
+from tilery import gnn, scatter
 from tilery.backends.triton.module import GpuModule
 from tilery.kernels.sparse.gpu_segments import PIECE
 from tilery.sparse import on_gpu
@@ -54,3 +55,17 @@ def test_edges_are_sorted_stably_over_several_digits(gpu):
     indptr, order = on_gpu.sort_edges(index.to(gpu.name), 70_000)
     assert torch.equal(order.cpu(), index.argsort(stable=True))
     assert torch.equal(indptr.cpu(), torch.searchsorted(index.sort().values, torch.arange(70_001)))
+
+
+def test_the_public_operators_on_tensors_of_the_device(gpu):
+    if gpu.name == "cpu":
+        pytest.skip("there is no GPU")
+    edges, x = torch.randint(30, (2, 900), device=gpu.name), torch.randn(30, 8, device=gpu.name, requires_grad=True)
+    expected = torch.zeros_like(x).index_add(0, edges[1], x[edges[0]])
+    (gradient,) = torch.autograd.grad(expected.square().sum(), x)
+    for result in (
+        scatter.scatter_sum(x[edges[0]], edges[1], 0, dim_size=30),
+        gnn.Adjacency.from_edge_index(edges, 30).spmm(x),
+    ):
+        torch.testing.assert_close(result, expected, rtol=1e-4, atol=1e-4)
+        torch.testing.assert_close(torch.autograd.grad(result.square().sum(), x)[0], gradient, rtol=1e-3, atol=1e-2)

@@ -19,6 +19,7 @@ from tilery.backends.backend import backend_named
 from tilery.backends.llvm import Backend
 from tilery.codegen.loader.image import Image
 from tilery.codegen.registry import BACKENDS
+from tilery.runtime.gpu import interpreted
 from tilery.support.target import target_for
 
 GUARD = 0xA5
@@ -157,6 +158,14 @@ def backend_class(name):
     except tilery.CompileError as problem:
         skip_outside_ci(str(problem))
     return backend
+
+
+def needs_tritons_interpreter():
+    """A GPU's torch may come with a Triton whose interpreter is too old."""
+    try:
+        interpreted._interpreter()
+    except tilery.CompileError as problem:
+        skip_outside_ci(str(problem))
 
 
 def program(name):

@@ -61,15 +61,15 @@ def measure_on_gpu(workload: Workload, module: GpuModule, rounds: int) -> GpuMea
     gpu, executable = module.gpu, module.executable_for(None)
     inputs = random_inputs(executable.inputs, for_model=workload.graph.is_model)
     _check({"triton": module}, inputs, _peer(workload)[1])
-    launch = partial(executable.on_tensors, list(map(gpu.upload, inputs)))
+    tensors, outputs = list(map(gpu.upload, inputs)), [parameter.empty() for parameter in executable.outputs]
 
     def call_and_wait() -> None:
-        launch()
+        executable.on_tensors(tensors)
         gpu.synchronise()
 
     latency = race({"call": call_and_wait}, rounds).seconds("call")
     calls = max(1, min(_MOST_QUEUED_CALLS, int(0.01 / latency)))
-    seconds = median(gpu.seconds(lambda: [launch() for _ in range(calls)]) for _ in range(rounds)) / calls
+    seconds = median(executable.time(inputs, outputs, calls) for _ in range(rounds)) / calls
     return GpuMeasurement(gpu.model, seconds, operation_count(workload.graph.nodes.values()) / 1e9 / seconds, latency)
 
 

@@ -82,8 +82,8 @@ class TorchAdapter(ArrayAdapter):
         return scalar.long() if torch.jit.is_tracing() else int(scalar)
 
     def check_range(self, name: str, index: Any, limit: int) -> None:
-        """A tracer cannot look at values. The kernel that reads them checks them too."""
-        if not (self.is_transformed or torch.compiler.is_compiling()):
+        """A tracer cannot look at values, and a GPU's would be copied. The kernel that reads them checks them too."""
+        if not (self.is_transformed or torch.compiler.is_compiling() or index.is_cuda):
             super().check_range(name, as_array(index.cpu(), name), limit)
 
     def dtype(self, array: Any) -> DType:

@@ -23,6 +23,9 @@ class DType:
     c_name: str
     fraction_bits: int = 0
 
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return (as_dtype, (self.name,)) if DTYPES.get(self.name) is self else super().__reduce_ex__(protocol)
+
     @property
     def bits(self) -> int:
         return 8 * self.size

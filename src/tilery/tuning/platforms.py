@@ -126,8 +126,7 @@ class GpuPlatform(Platform):
         return self._executable(graph, {uid: choices_from_text(text) for uid, text in candidates.items()})
 
     def _executable(self, graph: Graph, tilings: Mapping[str, Mapping[str, Any]]) -> Any:
-        backend = triton.Backend(graph)
-        backend.tilings = tilings
+        backend = triton.Backend(graph, _tilings=tilings)
         return backend.get_compiler(device=self.gpu, tf32=self.allows_tf32).compile().executable
 
     def profiled(self, graph: Graph, winners: Mapping[str, Winner]) -> ProfiledBuild:

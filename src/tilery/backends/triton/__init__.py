@@ -21,6 +21,7 @@ from tilery.backends.triton.module import GpuModule
 from tilery.backends.triton.stored_tilings import stored_choices
 from tilery.codegen.device import CPU, Device
 from tilery.codegen.triton.targets import H100
+from tilery.graph.graph import Graph
 from tilery.runtime.devices import as_device
 from tilery.runtime.gpu import interpreted
 from tilery.runtime.gpu.device import Gpu
@@ -35,8 +36,11 @@ class Backend(backend.Backend):
     """Prints Triton, for the device "cuda". It needs the extra `gpu`."""
 
     name = "triton"
-    tilings: Mapping[str, Mapping[str, Any]] = {}
-    """A tuner's choices for some nodes, by uid."""
+
+    def __init__(self, graph: Graph, *, _tilings: Mapping[str, Mapping[str, Any]] | None = None) -> None:
+        """The tuner gives its choices for some nodes, by uid."""
+        super().__init__(graph)
+        self._tilings = _tilings or {}
 
     def default_schedule(self, cpu: str = "native") -> Schedule:
         """It has no directives: the default tilings merge axes freely, and `explain` shows them."""
@@ -57,7 +61,7 @@ class Backend(backend.Backend):
     def own_module(self, recipe: ModuleRecipe) -> Module:
         gpu, asked = recipe.device, recipe.options
         assert isinstance(gpu, Gpu)
-        tuned = self.tilings
+        tuned = self._tilings
         if asked.tuned is not None:
             tuned = stored_choices(recipe.graph, recipe.sizes, gpu, asked.allows_tf32)
         try:

@@ -44,7 +44,7 @@ class GpuCall:
     def time(self, inputs: Sequence[Any], outputs: Sequence[Any], repeats: int) -> float:
         """The seconds that so many runs take on the device, without the copies to it and back."""
         tensors, results = self._inputs_on_gpu(inputs, outputs), self._new_outputs()
-        seconds = self._gpu.seconds(lambda: [self.on_tensors(tensors, results) for _ in range(repeats)])
+        seconds = self._program.seconds([*(each.contiguous() for each in tensors), *results], repeats)
         for target, result in zip(self._writable(outputs), results, strict=True):
             self._copy(result, target)
         self._store_state(inputs, tensors)

@@ -6,12 +6,12 @@ from typing import Any
 
 from tilery.backends.triton.host import compiled_for_host
 from tilery.backends.triton.lowering import GpuProgram, HostStep, KernelLaunch
-from tilery.backends.triton.replay import MAX_STAGED_BYTES, Replay, Role
+from tilery.backends.triton.replay import MAX_STAGED_BYTES, CudaGraphs, Role
 from tilery.codegen.passes.memory import Arena
 from tilery.graph.sizes import symbol_named
 from tilery.ir import build, visit
 from tilery.ir.expressions import Buffer, Expr, Size, static
-from tilery.runtime.gpu.device import Gpu, Launcher, installed_torch
+from tilery.runtime.gpu.device import Gpu, LoadedKernel, installed_torch
 from tilery.support import progress
 from tilery.support.errors import ArgumentError
 from tilery.tile.program.steps import MAX_BLOCKS
@@ -28,12 +28,12 @@ class LoadedProgram:
     def __init__(self, program: GpuProgram, gpu: Gpu) -> None:
         self.program, self.gpu, partition = program, gpu, program.partition
         self.operands = [*(partition.tensors[node] for node in partition.graph.inputs_nodes), *partition.outputs]
-        self.launchers: dict[int, Launcher] = {}
+        self.launchers: dict[int, LoadedKernel] = {}
         self.host_functions = {
             id(step): compiled_for_host(step.origin.node) for step in program.steps if isinstance(step, HostStep)
         }
-        self.replays: dict[tuple[Any, int], Replay] = {}
-        by_kernel: dict[Any, Launcher] = {}
+        self.replays: dict[tuple[Any, int], CudaGraphs] = {}
+        by_kernel: dict[Any, LoadedKernel] = {}
         for step in (*program.preparation, *program.steps):
             if isinstance(step, KernelLaunch):
                 self.launchers[id(step)] = by_kernel.setdefault(step.kernel, gpu.launcher(step.kernel))
@@ -80,7 +80,7 @@ class BoundProgram:
         launches = [
             step for step in loaded.program.steps if isinstance(step, KernelLaunch) and not step.kernel.print_formats
         ]
-        self.is_replayed = len(launches) == len(loaded.program.steps) and len(self._steps) >= _LAUNCHES_WORTH_A_GRAPH
+        self._can_be_captured = len(launches) == len(loaded.program.steps)
 
     def _value(self, size: Size) -> int:
         return size if isinstance(size, int) else static(self._at_sizes(size))
@@ -143,17 +143,35 @@ class BoundProgram:
         return content.view(getattr(torch, buffer.dtype.name)).view(shape)
 
     def _launch_all(self, tensors: Sequence[Any]) -> None:
-        addresses = [*(each.data_ptr() for each in tensors), 0]
+        addresses = _addresses(tensors)
         for _, launch in self._steps:
             launch(tensors, addresses)
 
     def _with_scratch(self, operands: Sequence[Any]) -> Sequence[Any]:
         return [*operands, self._gpu.empty([self.scratch_bytes], "uint8")] if self.scratch_bytes else operands
 
+    def _compile(self, addresses: Sequence[int]) -> None:
+        for step, _ in self._steps:
+            if isinstance(step, KernelLaunch):
+                terms = map(self._term, step.arguments)
+                self._loaded.launchers[id(step)](0, [addresses[place] + offset for place, offset in terms])
+
+    def seconds(self, operands: Sequence[Any], repeats: int) -> float:
+        """Of so many runs in a row. They are one CUDA graph, or Python would limit a short kernel's pace."""
+        tensors = self._with_scratch(operands)
+
+        def run_all() -> None:
+            for _ in range(repeats):
+                self._launch_all(tensors)
+
+        with self._gpu.running():
+            self._compile(_addresses(tensors))
+            return self._gpu.seconds(self._gpu.captured(run_all) if self._can_be_captured and self._steps else run_all)
+
     def layer_seconds(self, operands: Sequence[Any]) -> list[float]:
         """Runs it with each launch timed alone. Gives the sum for each of the program's `layers`."""
         tensors = self._with_scratch(operands)
-        addresses = [*(each.data_ptr() for each in tensors), 0]
+        addresses = _addresses(tensors)
         totals = dict.fromkeys((layer.node for layer in self._loaded.program.layers), 0.0)
         with self._gpu.running():
             for step, launch in self._steps:
@@ -166,12 +184,12 @@ class BoundProgram:
         """Takes contiguous tensors on the GPU: the inputs, and then the outputs, which overlap nothing."""
         gpu, tensors = self._gpu, self._with_scratch(operands)
         with gpu.running():
-            if self.is_replayed and not gpu.is_capturing():
+            if self._can_be_captured and len(self._steps) >= _LAUNCHES_WORTH_A_GRAPH and not gpu.is_capturing():
                 self._replay(gpu.stream()).run(tensors)
             else:
                 self._launch_all(tensors)
 
-    def _replay(self, stream: int) -> Replay:
+    def _replay(self, stream: int) -> CudaGraphs:
         replays, graph = self._loaded.replays, self._loaded.program.partition.graph
         replay = replays.pop((self, stream), None)
         if replay is None:
@@ -182,8 +200,12 @@ class BoundProgram:
             }
             if self.scratch_bytes:
                 movable[len(self._loaded.operands)] = "scratch"
-            replay = Replay(self._gpu, self._launch_all, movable)
+            replay = CudaGraphs(self._gpu, self._launch_all, movable)
         replays[self, stream] = replay
         for oldest in list(replays)[:-_MAX_REPLAYS]:
             replays.pop(oldest, None)
         return replay
+
+
+def _addresses(tensors: Sequence[Any]) -> list[int]:
+    return [*(each.data_ptr() for each in tensors), 0]

@@ -16,9 +16,11 @@ Role = Literal["input", "output", "scratch"]
 MAX_STAGED_BYTES = 1 << 22
 """Copying a larger tensor would cost more than the launches that a graph saves."""
 _MAX_GRAPHS = 8
+_CALLS_BEFORE_CAPTURE = 3
+"""A minibatch's sizes come a few times, and then never again."""
 
 
-class Replay:
+class CudaGraphs:
     """For one set of sizes, on one stream."""
 
     def __init__(self, gpu: Gpu, launch_all: Callable[[Sequence[Any]], None], movable: Mapping[int, Role]) -> None:
@@ -26,8 +28,8 @@ class Replay:
         self._gpu, self._launch_all, self._movable = gpu, launch_all, dict(movable)
         self._staged: dict[int, tuple[Any, Role]] = {}
         self._last_addresses: list[int] = []
-        self._graphs: dict[tuple[int, ...], Callable[[], None] | None] = {}
-        """None for addresses that have come once. They are captured when they come again."""
+        self._graphs: dict[tuple[int, ...], Callable[[], None] | int] = {}
+        """By addresses: the graph, or until there is one, how often they have come."""
         self._lock = forks.Lock()
 
     def run(self, tensors: Sequence[Any]) -> None:
@@ -50,11 +52,12 @@ class Replay:
 
     def _launch(self, tensors: Sequence[Any]) -> None:
         key = tuple([each.data_ptr() for each in tensors])
-        if key not in self._graphs:
-            if len(self._graphs) >= _MAX_GRAPHS:
-                del self._graphs[next(iter(self._graphs))]
-            self._graphs[key] = None
-            self._launch_all(tensors)
-            return
-        graph = self._graphs[key] = self._graphs[key] or self._gpu.captured(partial(self._launch_all, tensors))
-        graph()
+        if key not in self._graphs and len(self._graphs) >= _MAX_GRAPHS:
+            del self._graphs[next(iter(self._graphs))]
+        if isinstance(found := self._graphs.get(key, 0), int):
+            if found < _CALLS_BEFORE_CAPTURE:
+                self._graphs[key] = found + 1
+                self._launch_all(tensors)
+                return
+            found = self._graphs[key] = self._gpu.captured(partial(self._launch_all, tensors))
+        found()

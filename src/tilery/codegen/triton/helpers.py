@@ -111,6 +111,19 @@ def is_last(keys: tl.tensor, mask: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def load_once(addresses: tl.tensor, mask: tl.tensor, word: tl.constexpr) -> tl.tensor:
+    """Elements that other blocks update, in the low bits of a `word`.
+
+    Several threads may each do a plain load of one element, get different values, and then take different branches.
+    An atomic is done by one thread, which shares the result.
+    """
+    size: tl.constexpr = word.primitive_bitwidth // 8
+    places = addresses.to(tl.int64)
+    found = tl.atomic_or((places // size * size).to(tl.pointer_type(word)), 0, mask=mask, sem="acquire")
+    return found >> (places % size * 8).to(word)
+
+
+@triton.jit
 def atomic_by_cas(
     array: tl.tensor, offsets: tl.tensor, values: tl.tensor, expected: tl.tensor, mask: tl.tensor,
     combine: tl.constexpr, word: tl.constexpr,

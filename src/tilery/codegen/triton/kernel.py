@@ -9,7 +9,7 @@ from typing import Any
 from tilery.codegen.triton.targets import GpuTarget, installed_triton
 from tilery.support import forks
 from tilery.support.dtypes import BOOL, DType
-from tilery.support.errors import KernelError
+from tilery.support.errors import CompileError, KernelError
 from tilery.support.events import Failure
 
 ALIGNMENT = 16
@@ -95,7 +95,7 @@ class TritonKernel:
                 result = triton.compile(source, chip, options | {"num_stages": stages})
                 if result.metadata.shared <= target.shared_bytes:
                     return result
-        raise KernelError(
+        raise CompileError(
             f"{self.name}: its tiles need {result.metadata.shared:,} bytes of shared memory, "
             f"but {target.architecture} has {target.shared_bytes:,}; use smaller tiles"
         )

@@ -13,12 +13,12 @@ from enum import IntEnum
 import numpy as np
 
 from tilery.ir.expressions import Number, Var
-from tilery.support.dtypes import BOOL, FLOAT32, INT32, INT64, DType
+from tilery.support.dtypes import BOOL, FLOAT32, INT32, INT64, UINT32, UINT64, DType
 from tilery.support.errors import printable
 
 HELPERS = (
     "fail", "maximum", "minimum", "multiply", "floor_div", "floor_mod", "saturate", "gelu",
-    "pick", "dot_by_columns", "argsort", "is_last", "atomic_by_cas",
+    "pick", "dot_by_columns", "argsort", "is_last", "load_once", "atomic_by_cas",
 )  # fmt: skip
 """The functions of `helpers`, which cannot be imported without Triton."""
 _RESERVED = frozenset({*HELPERS, "tl", "triton", "libdevice", *keyword.kwlist, *vars(builtins)})
@@ -59,6 +59,15 @@ class Code:
     def bits_as(self, dtype: DType) -> "Code":
         text = f"{self.within(Precedence.ATOM)}.to({type_text(dtype)}, bitcast=True)"
         return self if dtype is self.dtype else Code(text, dtype, self.axes)
+
+
+def reinterpreted(value: Code, dtype: DType) -> Code:
+    return value.to(dtype) if BOOL in (dtype, value.dtype) else value.bits_as(dtype)
+
+
+def word_for(dtype: DType) -> DType:
+    """The least that atomics work on."""
+    return UINT64 if dtype.size == 8 else UINT32
 
 
 def type_text(dtype: DType) -> str:

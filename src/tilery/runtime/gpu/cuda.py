@@ -1,6 +1,7 @@
 """A GPU that torch calls "cuda", which is also its name for AMD's. Launches go on torch's current stream."""
 
 import atexit
+import gc
 import re
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -10,20 +11,28 @@ from typing import Any
 
 from tilery.codegen.triton.kernel import STATUS_WORDS, TritonKernel
 from tilery.codegen.triton.targets import GpuTarget, installed_triton
-from tilery.runtime.gpu.device import Gpu, Launcher, installed_torch
+from tilery.runtime.gpu.device import Gpu, LoadedKernel, installed_torch
 from tilery.runtime.gpu.reports import Status
-from tilery.support import config
+from tilery.support import config, forks
 from tilery.support.errors import ArgumentError, CompileError, brief
 
 _HEAD_START_CYCLES = 2_000_000
 """The GPU idles this long before it is timed, so that the host has queued the launches by then."""
 
 _statuses: dict[int, Status] = {}
+_capture_lock = forks.Lock()
 
 
 @dataclass(frozen=True)
 class CudaGpu(Gpu):
     index: int
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """So a tuner's worker has started torch and Triton before its job's time limit counts."""
+        return gpu_named, (self.name,)
+
+    def check_fit(self, kernel: TritonKernel) -> None:
+        kernel.compiled(self.target)
 
     @property
     def status(self) -> Status:
@@ -47,7 +56,7 @@ class CudaGpu(Gpu):
             if config.checks_eagerly() and not self.is_capturing():
                 self.synchronise()
 
-    def _loaded(self, kernel: TritonKernel) -> Launcher:
+    def _loaded(self, kernel: TritonKernel) -> LoadedKernel:
         variants: dict[tuple[bool, ...], Any] = {}
 
         def launch(blocks: int, arguments: Sequence[Any]) -> None:
@@ -64,7 +73,7 @@ class CudaGpu(Gpu):
         """A CUDA graph. The default stream cannot be captured, so it is recorded on another."""
         cuda = installed_torch().cuda
         graph = cuda.CUDAGraph()
-        with cuda.stream(cuda.Stream(self.index)):
+        with _without_collection(), cuda.stream(cuda.Stream(self.index)):
             graph.capture_begin(capture_error_mode="thread_local")
             try:
                 launch_all()
@@ -92,6 +101,19 @@ class CudaGpu(Gpu):
         return float(start.elapsed_time(end)) / 1000
 
 
+@contextmanager
+def _without_collection() -> Iterator[None]:
+    """If the garbage collector destroyed another CUDA graph or a kernel, the capture would fail."""
+    with _capture_lock:
+        was_enabled = gc.isenabled()
+        gc.disable()
+        try:
+            yield
+        finally:
+            if was_enabled:
+                gc.enable()
+
+
 @lru_cache(4096)
 def _compiled(gpu: CudaGpu, kernel: TritonKernel, alignment: tuple[bool, ...]) -> Any:
     """Triton loads it into the GPU that is current at its first launch, so each GPU has its own."""
@@ -110,16 +132,12 @@ def _raising_on_synchronise() -> Callable[[int], None]:
     @wraps(synchronise)
     def synchronise_and_raise(*given: Any, **named: Any) -> None:
         synchronise(*given, **named)
-        _raise_failures()
+        for status in list(_statuses.values()):
+            status.raise_failure()
 
     cuda.synchronize = synchronise_and_raise
-    atexit.register(_raise_failures)
+    atexit.register(lambda: [synchronise_and_raise(index) for index in _statuses])
     return synchronise
-
-
-def _raise_failures() -> None:
-    for status in list(_statuses.values()):
-        status.raise_failure()
 
 
 def why_no_gpu() -> str | None:

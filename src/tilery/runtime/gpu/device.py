@@ -17,8 +17,10 @@ from tilery.support.dtypes import Array, as_dtype
 from tilery.support.errors import AllocationError, CompileError, install_extra
 from tilery.support.forks import import_module
 
-Launcher = Callable[[int, Sequence[Any]], None]
-"""Takes the number of blocks, and an address or a number for each of a kernel's parameters."""
+LoadedKernel = Callable[[int, Sequence[Any]], None]
+"""Takes the number of blocks, and an address or a number for each of a kernel's parameters.
+
+With no blocks it only compiles and loads the kernel."""
 
 
 def installed_torch() -> Any:
@@ -59,7 +61,7 @@ class Gpu(Device):
         """Around a call's launches. It raises the error of any check that is known to have failed."""
 
     @abstractmethod
-    def _loaded(self, kernel: TritonKernel) -> Launcher: ...
+    def _loaded(self, kernel: TritonKernel) -> LoadedKernel: ...
 
     @abstractmethod
     def stream(self) -> int:
@@ -67,7 +69,7 @@ class Gpu(Device):
 
     @abstractmethod
     def captured(self, launch_all: Callable[[], None]) -> Callable[[], None]:
-        """A cheap way to repeat those launches, which must have run before."""
+        """A cheap way to repeat those launches, whose kernels must be loaded."""
 
     def synchronise(self) -> None:
         """Waits for all launches, and raises if one of them has failed."""
@@ -81,11 +83,14 @@ class Gpu(Device):
     def seconds(self, launch_all: Callable[[], object]) -> float:
         """How long the device takes for those launches."""
 
+    def check_fit(self, kernel: TritonKernel) -> None:
+        """Raises CompileError if the kernel needs more shared memory than a block has."""
+
     def holds(self, value: Any) -> bool:
         """Whether it is a torch tensor in this device's memory."""
         return str(getattr(value, "device", None)) == self.name and hasattr(value, "data_ptr")
 
-    def launcher(self, kernel: TritonKernel) -> Launcher:
+    def launcher(self, kernel: TritonKernel) -> LoadedKernel:
         """It adds the status record and the log itself. It is called inside `running`."""
         launch, extra = self._loaded(kernel), [self.status.watching(kernel)] if kernel.failures else []
         if not kernel.print_formats:

@@ -5,12 +5,13 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
+from typing import Any
 
 import numpy as np
 
 from tilery.codegen.triton.kernel import STATUS_WORDS, TritonKernel, triton_lock
 from tilery.codegen.triton.targets import H100, installed_triton
-from tilery.runtime.gpu.device import Gpu, Launcher
+from tilery.runtime.gpu.device import Gpu, LoadedKernel
 from tilery.runtime.gpu.reports import Status
 from tilery.support.dtypes import Array
 from tilery.support.errors import CompileError
@@ -23,6 +24,9 @@ _STATUS = Status(np.zeros(STATUS_WORDS, np.int64), lambda: None)
 
 @dataclass(frozen=True)
 class InterpretedGpu(Gpu):
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _interpreter, ()
+
     @property
     def status(self) -> Status:
         return _STATUS
@@ -35,7 +39,7 @@ class InterpretedGpu(Gpu):
             finally:
                 _STATUS.raise_failure()
 
-    def _loaded(self, kernel: TritonKernel) -> Launcher:
+    def _loaded(self, kernel: TritonKernel) -> LoadedKernel:
         return partial(import_module("tilery.codegen.triton.interpreter").interpret, kernel)
 
     def stream(self) -> int:
@@ -56,6 +60,10 @@ class InterpretedGpu(Gpu):
 
 def gpu_for_host_arrays() -> Gpu:
     """Where the triton back end runs what is given no GPU."""
+    return _interpreter()
+
+
+def _interpreter() -> Gpu:
     version = installed_triton().__version__
     if tuple(map(int, version.split(".")[:2])) < _FIRST_INTERPRETER:
         raise CompileError(f"without a GPU the triton back end needs Triton 3.9 or later, and this is {version}")

@@ -102,6 +102,8 @@ class _ConfigCompiler:
         try:
             compilation, arguments = self._kernel.specialised_for_trial(self._given, {**self._keywords, **config}, grid)
             found, image = compilation.specialisation, compilation.image
+            if isinstance(image, GpuImage):
+                image.gpu.check_fit(image.kernel)
         except (KernelError, KernelTypeError, CompileError) as problem:
             self.refusals.append(problem)
             return CompiledConfig(label, config, Failed("refused", str(problem)))

@@ -2,12 +2,25 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 
-from tilery.codegen.triton.syntax import Code, Precedence, axes_of, conjunction, constant, infix, shape_text, where
+from tilery.codegen.triton.syntax import (
+    Code,
+    Precedence,
+    axes_of,
+    call,
+    conjunction,
+    constant,
+    infix,
+    reinterpreted,
+    shape_text,
+    type_text,
+    where,
+    word_for,
+)
 from tilery.codegen.triton.values import ValuePrinter
 from tilery.ir import build, linear
 from tilery.ir.compute.definition import Axis
 from tilery.ir.expressions import TRUE, Buffer, Expr, Load, Op, Var, static
-from tilery.support.dtypes import BOOL, INT8, INT64
+from tilery.support.dtypes import BOOL, INT8, INT64, integer_like
 from tilery.tile.gpu.function import Function, spread, subscript
 from tilery.tile.gpu.layout import aligned_axes, held_axes, held_position, held_shape, is_reshape
 
@@ -77,6 +90,8 @@ class ElementPrinter(ValuePrinter):
     def _from_memory(self, load: Load, shared: Code, varying: Code, condition: Code, fill: Code) -> Code:
         address = self.address(load.buffer, shared, varying)
         mask, options = self.access_mask(load.mask, condition, address.axes), []
+        if load.buffer in self.function.contended:
+            return self._contended(load, address, mask, fill)
         if mask is not None:
             mask = self.lines.held(mask, "mask") if len(mask.text) > 40 else mask
             address = spread(address, self.axes) if mask.axes and not address.axes else address
@@ -88,6 +103,12 @@ class ElementPrinter(ValuePrinter):
             options.append("volatile=True")
         axes = address.axes | (mask.axes if mask else frozenset())
         return Code(f"tl.load({', '.join([address.text, *options])})", load.dtype, axes)
+
+    def _contended(self, load: Load, address: Code, mask: Code | None, fill: Code) -> Code:
+        address, word = spread(address, self.axes) if mask and mask.axes else address, word_for(load.dtype)
+        found = call("load_once", [address, mask or constant(True, BOOL)], word, type_text(word))
+        value = reinterpreted(found.to(integer_like(load.dtype, signed=False)), load.dtype)
+        return value if mask is None else where(mask, value, fill)
 
     def _from_tile(self, load: Load, condition: Code, position: Code | None = None) -> Code:
         tile, own = self.function.values[load.buffer], aligned_axes(load, self.axes)

@@ -18,6 +18,8 @@ class Function:
         self.name, self.accesses = self.lines.names.fresh(name), accesses
         self.is_synchronising = is_synchronising
         """Whether a block looks at what other blocks' atomics do, so that the order of memory matters between them."""
+        self.contended: set[Buffer] = set()
+        """The arrays that atomics update."""
         self.values: dict[Var | Buffer, Code] = {}
         """The name of each scalar, tile and array in scope."""
         self.arrays: set[Buffer] = set()

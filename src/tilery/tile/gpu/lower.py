@@ -94,6 +94,7 @@ class _GridLowering:
             step.previous is not None or step.buffer in read or assumptions.may_overlap for step in atomics
         )
         self._function = Function(name, Accesses(changing, assumptions.may_overlap), is_synchronising=is_watched)
+        self._function.contended.update(step.buffer for step in atomics)
         self._lines, self._values = self._function.lines, self._function.values
         self._carried = {step.variable for step in self._steps if isinstance(step, Reassign)}
         self._variables: set[str] = set()

@@ -2,10 +2,10 @@
 
 from dataclasses import replace
 
-from tilery.codegen.triton.syntax import Code, constant, infix, shape_text, type_text, where
+from tilery.codegen.triton.syntax import Code, constant, infix, reinterpreted, shape_text, type_text, where, word_for
 from tilery.ir import build, visit
 from tilery.ir.expressions import Var, static
-from tilery.support.dtypes import BOOL, FLOAT16, INT64, UINT32, UINT64, DType, integer_like
+from tilery.support.dtypes import BOOL, FLOAT16, INT64, DType, integer_like
 from tilery.tile.gpu.collectives import formula
 from tilery.tile.gpu.elements import ElementPrinter
 from tilery.tile.gpu.function import Function, spread
@@ -31,7 +31,7 @@ def write(function: Function, step: Write) -> Code | None:
     if len(value.text) > 40 or not step.value.reads.isdisjoint(function.arrays):
         value = function.lines.held(value, "value")
     is_ordered = step.atomic is not None and function.is_synchronising
-    if is_ordered and function.accesses.written:  # a block that sees this update also sees all threads' earlier writes
+    if is_ordered and (function.accesses.written or function.accesses.read):  # it may signal that they are done
         function.barrier()
     function.order_accesses((), [step.buffer])
     address = elements.address(step.buffer, shared, spread(varying, elements.axes))
@@ -71,20 +71,16 @@ def _by_compare_and_swap(elements: ElementPrinter, step: Write, operands: list[C
     updated = replace(step, value=given, expected=None if step.expected is None else expected).updated(present)
     combine = formula(function, "update", parameters, [(build.cast if dtype is BOOL else build.bitcast)(updated, bits)])
     shape = shape_text(held_shape(axis.extent for axis in elements.axes) or [1])
-    operands[1:3] = [_reinterpreted(each, bits) for each in operands[1:3]]
+    operands[1:3] = [reinterpreted(each, bits) for each in operands[1:3]]
     texts = [
         each.text if each.axes.issuperset(elements.axes) and each.axes else f"tl.broadcast_to({each.text}, {shape})"
         for each in operands
     ]
-    arguments = [function.values[step.buffer].text, *texts, combine, type_text(UINT64 if dtype.size == 8 else UINT32)]
+    arguments = [function.values[step.buffer].text, *texts, combine, type_text(word_for(dtype))]
     found = Code(
         f"atomic_by_cas({', '.join(arguments)})" + ".item()" * (not elements.axes), bits, frozenset(elements.axes)
     )
-    return found if step.previous is None else _reinterpreted(found, dtype)
-
-
-def _reinterpreted(value: Code, dtype: DType) -> Code:
-    return value.to(dtype) if BOOL in (dtype, value.dtype) else value.bits_as(dtype)
+    return found if step.previous is None else reinterpreted(found, dtype)
 
 
 def _is_last(elements: ElementPrinter, step: Write) -> Code:

@@ -52,6 +52,7 @@ class GpuExecutable:
         with gpu.mirrored(list(arrays.values()), list(map(list(arrays).index, written))) as addresses:
             values = list({**dict(enumerate(given)), **dict(zip(arrays, addresses, strict=True))}.values())
             if is_timed:
+                self.launch([0, *values[1:]], sizes)  # so that compiling is not timed
                 seconds = gpu.seconds(lambda: self.launch(values, sizes))
             else:
                 self.launch(values, sizes)
