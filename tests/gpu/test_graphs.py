@@ -127,7 +127,7 @@ def test_a_hand_schedules_parallel_loops_are_blocks(parallel, blocks):
     s.vectorize(["j1"])
     module, a, b = backend.get_compiler().compile(s.schedule()), integers((100, 70)), integers((70, 48))
     check_module(module, [a, b], a @ b)
-    assert "32 of i × 16 of j × 32 of k" in module.explain() and f"{blocks} blocks" in module.explain()
+    assert "32 of i × 16 of j × 32 of k" in module.explain() and f"blocks: {blocks}," in module.explain()
 
 
 @pytest.mark.parametrize(

@@ -38,6 +38,11 @@ def with_gradient():
     return apply("attention_gradient", [*operands, *statistics], {"causal": True})
 
 
+def dequantised_product():
+    left, right = (O.tensor((1024, 1024), dtype) for dtype in ("uint8", "int8"))
+    return O.dequantize(left, single(), O.tensor((), "uint8")) @ O.dequantize(right, single(1024))
+
+
 def counted(operator, given, count):
     O.tensor((count, 0), "bool")
     return apply(operator, [given], {"extents": [count]})
@@ -71,6 +76,9 @@ CASES = {
     "gemm of open size": (lambda: half("n", 384) @ half(384, 1536), CORES, WIDE),
     "float32 gemm": (lambda: single(2048, 2048) @ single(2048, 2048), WIDE),
     "int8 gemm": (lambda: O.matmul(*(O.tensor((1024, 1024), "int8") for _ in "ab")), CORES, WIDE),
+    "unsigned bytes": (lambda: O.tensor((1024, 1024), "uint8") @ O.tensor((1024, 1024), "int8"), CORES),
+    "dequantised bytes": (dequantised_product, CORES),
+    "transposed convolution": (lambda: O.conv_transpose(half(8, 64, 64, 128), half(4, 4, 128, 128), 2, 1), CORES),
     "convolution": (lambda: O.relu(O.conv2d(half(32, 56, 56, 64), half(3, 3, 64, 128), 1, 1) + half(128)), CORES, WIDE),
     "attention": (partial(attention, 64), CORES, WIDE),
     "causal attention": (partial(attention, 128, "bfloat16", causal=True), CORES, WIDE),
@@ -139,9 +147,10 @@ def test_machine_code(case, target, tmp_path):
         assert [spilled_bytes(text, target, tmp_path) for text in texts] == [0] * len(texts)
 
 
-def test_float32_uses_tensor_cores_only_if_that_is_allowed():
-    (kernel,) = kernels_of(CASES["float32 gemm"][0], H100, allows_tf32=True)
-    assert re.search(r"wgmma\.mma_async\S*tf32", kernel.assembly(H100))
+@pytest.mark.parametrize("case", ["float32 gemm", "float32 attention"])
+def test_float32_uses_tensor_cores_if_that_is_allowed(case):
+    (kernel,) = kernels_of(CASES[case][0], H100, allows_tf32=True)
+    assert re.search(r"mma\S*tf32", kernel.assembly(H100))
 
 
 @pytest.mark.parametrize("case", ["pointwise", "gemm", "convolution", "attention", "softmax"])

@@ -30,6 +30,14 @@ def test_training(gpu, monkeypatch):
     assert_as_eager(model.to(gpu.name), (torch.randn(4, 3, 6, 6, device=gpu.name),), options=OPTIONS, tolerance=1e-4)
 
 
+@pytest.mark.parametrize("stride", [1, 2])
+def test_a_half_precision_convolution_trains_on_tensor_cores(gpu, modules, stride):  # noqa: F811
+    x = torch.randint(-2, 3, (2, 16, 6, 6), device=gpu.name).half().requires_grad_()
+    assert_as_eager(nn.Conv2d(16, 16, 3, stride, 1).half().to(gpu.name), (x,), options=OPTIONS, tolerance=2e-2)
+    products = [kernel.source for module in modules for kernel in module.kernels if "tl.dot(" in kernel.source]
+    assert len(products) == 3 and not any("ieee" in source for source in products)
+
+
 def test_random_numbers_and_numbers_from_the_host(gpu):
     fast = torch.compile(lambda x, n: nn.functional.dropout(x, 0.5) * n, backend="tilery", options=OPTIONS)
     first, second = (fast(torch.ones(500, device=gpu.name), torch.tensor(3.0)) for _ in range(2))

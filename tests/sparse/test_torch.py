@@ -27,7 +27,9 @@ def check_gradients(function, *inputs):
     assert gradgradcheck(lambda *given: function(*given) ** 2, inputs, fast_mode=True)
 
 
-@pytest.mark.parametrize("reduce", ["sum", "mean", "max", "min"])
+@pytest.mark.parametrize(
+    "reduce", ["mean", "max", *(pytest.param(each, marks=pytest.mark.large) for each in ("sum", "min"))]
+)
 def test_gradients_of_reductions(reduce):
     check_gradients(lambda x: S.scatter(x, INDEX, 0, reduce=reduce), leaf(6, 3))
     check_gradients(lambda x: S.scatter(x, torch.stack([INDEX, INDEX.flip(0)], 1), 0, reduce=reduce), leaf(6, 2))

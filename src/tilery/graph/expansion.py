@@ -41,6 +41,9 @@ class ExpandingOperator(Operator, ABC):
         takes that graph's constants.
         """
 
+    def gpu_steps(self, *operands: Value) -> Outputs | None:
+        return self.steps(*operands)
+
     @formerly(inputs="tensors")
     def forward(self, inputs: Sequence[Tensor]) -> list[Tensor]:
         self.forward_types([Tensor(tensor).type for tensor in inputs])
@@ -49,13 +52,13 @@ class ExpandingOperator(Operator, ABC):
         return super().forward(inputs) if outputs is None else values_of(_as_tuple(outputs))
 
 
-def expanded(graph: Graph, kept: Collection[str] = ()) -> Graph:
+def expanded(graph: Graph, kept: Collection[str] = (), *, for_gpu: bool = False) -> Graph:
     """The graph with each ExpandingOperator replaced by its steps, unless its uid is in `kept`.
 
     Afterwards only opaque operators have several outputs. The nodes that remain keep their uids.
     """
     if any(map(_may_expand, graph.nodes.values())):
-        given, graph = graph, _decomposed(graph, partial(_steps, kept))
+        given, graph = graph, _decomposed(graph, partial(_steps, kept, for_gpu))
         assert _constants(graph) == _constants(given), "an expansion has changed the constants"
     if any(map(_is_separable, graph.nodes.values())):
         graph = _decomposed(graph, _separate_outputs)
@@ -95,10 +98,10 @@ def _may_expand(node: Node) -> bool:
     return isinstance(node.operator, ExpandingOperator) and node.operator.may_expand(node.sources)
 
 
-def _steps(kept: Collection[str], node: Node, operands: list[Value]) -> Outputs | None:
+def _steps(kept: Collection[str], for_gpu: bool, node: Node, operands: list[Value]) -> Outputs | None:
     if not isinstance(node.operator, ExpandingOperator) or node.uid in kept:
         return None
-    if (outputs := node.operator.steps(*operands)) is None:
+    if (outputs := (node.operator.gpu_steps if for_gpu else node.operator.steps)(*operands)) is None:
         return None
     # Every step takes the node's name, for `explain` and profiles.
     pending: list[Node] = list(_as_tuple(outputs))

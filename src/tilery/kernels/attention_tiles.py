@@ -1,4 +1,4 @@
-"""What both attention kernels use to find their operands and to load tiles of them."""
+"""What the attention kernels use to find their operands and to load tiles of them."""
 
 import math
 from typing import Any, NamedTuple
@@ -45,6 +45,20 @@ def batch_address(ptr: Any, shape: Any, batches: Any, batch: Any, group: Any = 1
             start += (position // group if axis == 1 else position) * stride
         stride *= shape[-2 - axis]
     return ptr + start
+
+
+@tile.jit
+def batch_tensors(ptrs: Any, shapes: Any, batch: Any, group: Any, length: Any) -> Any:
+    """One batch's q, k, v, mask and out, with `length` keys."""
+    (q_ptr, k_ptr, v_ptr, mask_ptr, out_ptr), (q_shape, k_shape, v_shape, mask_shape, _, out_shape) = ptrs, shapes
+    batches, mask = out_shape[:-2], None
+    q = tile.global_tensor(batch_address(q_ptr, q_shape, batches, batch), q_shape[-2:])
+    k = tile.global_tensor(batch_address(k_ptr, k_shape, batches, batch, group), [length, k_shape[-1]])
+    v = tile.global_tensor(batch_address(v_ptr, v_shape, batches, batch, group), [length, v_shape[-1]])
+    out = tile.global_tensor(batch_address(out_ptr, out_shape, batches, batch), out_shape[-2:])
+    if mask_ptr is not None:
+        mask = tile.global_tensor(batch_address(mask_ptr, mask_shape, batches, batch), mask_shape[-2:])
+    return q, k, v, mask, out
 
 
 @tile.jit

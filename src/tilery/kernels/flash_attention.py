@@ -9,7 +9,15 @@ import math
 from typing import Any
 
 from tilery import tile
-from tilery.kernels.attention_tiles import Operands, as_operand, batch_address, is_long, key_count, load, masked
+from tilery.kernels.attention_tiles import (
+    Operands,
+    as_operand,
+    batch_tensors,
+    is_long,
+    key_count,
+    load,
+    masked,
+)
 from tilery.schedule.defaults.sketch import even_block
 from tilery.tile import ConstExpr, TensorLocation
 
@@ -63,16 +71,10 @@ def _attention(
     causal: ConstExpr[bool],
 ) -> None:
     """A tile has `count` queries and `keys` keys. Each batch has `parts` such tiles of queries, from `start` on."""
-    (q_shape, k_shape, v_shape, mask_shape, _, out_shape), (count, keys, start, parts) = shapes, block
-    batches, batch, first = out_shape[:-2], tile.block_idx() // parts, start + tile.block_idx() % parts * count
+    (q_shape, _, v_shape, _, _, _), (count, keys, start, parts) = shapes, block
+    batch, first = tile.block_idx() // parts, start + tile.block_idx() % parts * count
     length = key_count(lengths_ptr, shapes, batch)
-    q = tile.global_tensor(batch_address(q_ptr, q_shape, batches, batch), q_shape[-2:])
-    k = tile.global_tensor(batch_address(k_ptr, k_shape, batches, batch, group), [length, k_shape[-1]])
-    v = tile.global_tensor(batch_address(v_ptr, v_shape, batches, batch, group), [length, v_shape[-1]])
-    out = tile.global_tensor(batch_address(out_ptr, out_shape, batches, batch), out_shape[-2:])
-    mask = None
-    if mask_ptr is not None:
-        mask = tile.global_tensor(batch_address(mask_ptr, mask_shape, batches, batch), mask_shape[-2:])
+    q, k, v, mask, out = batch_tensors((q_ptr, k_ptr, v_ptr, mask_ptr, out_ptr), shapes, batch, group, length)
     diagonal, end, wide = None, length, q.dtype.arithmetic
     if causal:
         diagonal = first if lengths_ptr is None else first + length - q_shape[-2]

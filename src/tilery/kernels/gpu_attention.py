@@ -10,7 +10,7 @@ from typing import Any
 from tilery import tile
 from tilery.codegen.triton.targets import GpuTarget
 from tilery.ir.hints import estimate
-from tilery.kernels.attention_tiles import Operands, batch_address, is_long, key_count, masked
+from tilery.kernels.attention_tiles import Operands, batch_tensors, is_long, key_count, masked
 from tilery.tile import ConstExpr
 from tilery.tile.gpu.layout import padded
 from tilery.tile.launching.placeholders import formula_of
@@ -55,17 +55,11 @@ def _attention(
     shapes: ConstExpr[Any], block: ConstExpr[Any], group: ConstExpr[Any], scale: float, causal: ConstExpr[bool],
 ) -> None:  # fmt: skip
     """A tile has `count` queries and `keys` keys, and a batch has `parts` such tiles of queries."""
-    (q_shape, k_shape, v_shape, mask_shape, _, out_shape), (count, keys, parts) = shapes, block
-    batches, batch, part = out_shape[:-2], tile.block_idx() // parts, tile.block_idx() % parts
+    (q_shape, _, v_shape, _, _, _), (count, keys, parts) = shapes, block
+    batch, part = tile.block_idx() // parts, tile.block_idx() % parts
     first = (parts - 1 - part if causal else part) * count  # the blocks with the most keys start first
     length = key_count(lengths_ptr, shapes, batch)
-    q = tile.global_tensor(batch_address(q_ptr, q_shape, batches, batch), q_shape[-2:])
-    k = tile.global_tensor(batch_address(k_ptr, k_shape, batches, batch, group), [length, k_shape[-1]])
-    v = tile.global_tensor(batch_address(v_ptr, v_shape, batches, batch, group), [length, v_shape[-1]])
-    out = tile.global_tensor(batch_address(out_ptr, out_shape, batches, batch), out_shape[-2:])
-    mask = None
-    if mask_ptr is not None:
-        mask = tile.global_tensor(batch_address(mask_ptr, mask_shape, batches, batch), mask_shape[-2:])
+    q, k, v, mask, out = batch_tensors((q_ptr, k_ptr, v_ptr, mask_ptr, out_ptr), shapes, batch, group, length)
     seen_by_all, end, limit, wide = length, length, tile.full([1, 1], length, tile.int64), q.dtype.arithmetic
     if causal:
         diagonal = first if lengths_ptr is None else first + length - q_shape[-2]

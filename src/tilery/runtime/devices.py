@@ -98,7 +98,7 @@ def from_name(name: str, n_cols: int | None = None) -> NpuDevice:
     parts = re.fullmatch(r"(\w+?)(?:col(\d{1,3}))?", name.lower()) if isinstance(name, str) else None
     device = parts and (DEFAULT_DEVICE if parts[1] == "npu" else PROFILES.get(parts[1]))
     if not parts or not device:
-        raise ArgumentError(f"unknown device {brief(name)}; the NPUs are {choices(PROFILES)}")
+        raise ArgumentError(f"unknown device {brief(name)}; the NPUs are {choices(PROFILES)}, and a GPU is 'cuda'")
     columns = n_cols if n_cols is not None else int(parts[2] or device.cols)
     return replace(device, cols=whole_number(columns, f"the columns of {device.name}", 1, device.cols))
 

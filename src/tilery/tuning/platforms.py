@@ -17,7 +17,6 @@ from tilery.backends.compilation import GraphCompilation
 from tilery.backends.size_options import SizeOptions
 from tilery.backends.stored_plans import as_tuned, tuned_at_hints
 from tilery.backends.triton import defaults
-from tilery.backends.triton.lowering import partitioned
 from tilery.backends.triton.stored_tilings import as_choices, choices_from_text
 from tilery.codegen.loader.image import Image
 from tilery.graph.graph import Graph
@@ -116,7 +115,7 @@ class GpuPlatform(Platform):
         return Conditions.of_gpu(self.gpu.model, self.allows_tf32)
 
     def partition(self, graph: Graph) -> Partition:
-        return partitioned(graph, {})
+        return Partition(graph, {}, for_gpu=True)
 
     def candidate(self, part: Part, decide: Decider) -> str:
         tiling = defaults.decided(part.kernel.resolved, self.gpu.target, decide, allows_tf32=self.allows_tf32)

@@ -168,7 +168,10 @@ class _TuningRun:
         self._databases = _open_databases(path, platform.conditions)
         partition = platform.partition(graph)
         running = [part for part in partition.parts if not part.folds]
-        own = {*graph.nodes, *expanded(graph).nodes}  # not the copies that the partition adds
+        own = {
+            *graph.nodes,
+            *expanded(graph, for_gpu=isinstance(platform, GpuPlatform)).nodes,
+        }  # not the copies that the partition adds
         tunable = [part for part in running if part.is_tunable and part.kernel.node.uid in own]
         declared = None if space is None else DeclaredSpace(space, tunable)
         self._parts = {part.key: part for part in reversed(tunable if declared is None else [declared.part])}

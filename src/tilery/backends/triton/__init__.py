@@ -6,6 +6,7 @@
 Read `lowering` first, then `tilings`, `blocks` and `templates`. `module` is what users get: `loading` puts its program
 on the GPU, `calls` checks the arguments, and `replay` turns the launches into a CUDA graph. `host` runs the few
 operators that have no form for a GPU, and `stored_tilings` finds what the tuner chose.
+`widening` keeps half-precision products on the tensor cores.
 """
 
 from collections.abc import Mapping

@@ -48,7 +48,7 @@ def explain(graph: Graph, sizes: SizeOptions, program: GpuProgram, gpu: Gpu) -> 
 def _launch(step: KernelLaunch) -> Iterator[str]:
     kernel = step.kernel
     yield from filter(None, [step.note])
-    yield f"{formula_text(step.blocks)} blocks of {kernel.warps} warps, up to {kernel.stages} stages"
+    yield f"blocks: {formula_text(step.blocks)}, warps: {kernel.warps}, stages: up to {kernel.stages}"
     pairs = zip(kernel.parameters, step.arguments, strict=False)
     yield "arguments: " + ", ".join(f"{parameter.name}={brief(argument.name)}" for parameter, argument in pairs)
     if step.origin is not None:

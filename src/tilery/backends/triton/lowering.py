@@ -8,6 +8,7 @@ from typing import Any
 
 from tilery.backends.triton import defaults, schedules, step_grids, templates
 from tilery.backends.triton.tilings import Tiling
+from tilery.backends.triton.widening import WidenedTensors
 from tilery.codegen.triton.kernel import TritonKernel
 from tilery.codegen.triton.targets import GpuTarget
 from tilery.graph.conditions import noting
@@ -15,7 +16,6 @@ from tilery.graph.fused_kernel import FusedKernel
 from tilery.graph.graph import Graph
 from tilery.graph.node import Node
 from tilery.graph.opaque import OpaqueOperator
-from tilery.graph.ops.integer_products import Product
 from tilery.graph.parallel_steps import Fill, Launches, ParallelStep, Put, Require, RunningTotal, base_of
 from tilery.ir import build, visit
 from tilery.ir.compute.definition import volume
@@ -31,7 +31,7 @@ from tilery.support.events import ERRORS, Failure
 from tilery.tile.gpu.lower import Assumptions, lower
 from tilery.tile.launching.operators import recorded
 from tilery.tile.program.analysis import buffers_read, iteration_spaces
-from tilery.tile.program.steps import Branch, Check, Exit, Grid, Let, Step, TileProgram, Write, walk
+from tilery.tile.program.steps import Branch, Check, Exit, Grid, Let, Multiply, Step, TileProgram, Write, walk
 from tilery.tile.program.verifier import verify
 
 FAILED = Buffer("failed", INT32, ())
@@ -81,15 +81,8 @@ class GpuProgram:
         return [part.kernel for part in self.partition.parts if not part.folds]
 
 
-def partitioned(graph: Graph, plans: Mapping[str, Plan]) -> Partition:
-    """A product of bytes is not regrouped for a CPU's dot products: tensor cores take it as it is."""
-    return Partition(
-        graph, plans, unexpanded=[uid for uid, node in graph.nodes.items() if isinstance(node.operator, Product)]
-    )
-
-
 def lower_for_gpu(graph: Graph, plans: Mapping[str, Plan], options: GpuOptions) -> GpuProgram:
-    partition = partitioned(graph, plans)
+    partition = Partition(graph, plans, for_gpu=True)
     conditions = {} if graph.is_static else size_conditions(graph, partition.graph)
     lowering = _GraphLowering(partition, plans, options)
     preparation: list[Any] = []
@@ -107,12 +100,16 @@ class _GraphLowering:
     def __init__(self, partition: Partition, plans: Mapping[str, Plan], options: GpuOptions) -> None:
         self._partition, self._plans, self._options = partition, plans, options
         self._state = {partition.tensors[partition.graph.inputs_nodes[place]] for place in partition.graph.state}
+        self._updated = set(partition.aliases.values())
+        self._widened = WidenedTensors()
         self.has_checks = False
 
     def part(self, part: Part) -> Iterator[KernelLaunch | HostStep]:
         kernel, node = part.kernel, part.kernel.node
         if not isinstance(node.operator, OpaqueOperator):
-            yield from self._fill(Fill(kernel.output, kernel.resolved), kernel, part)
+            if self._memory_of(kernel.output) not in self._updated:
+                self._widened.note(kernel.output, kernel.resolved)
+            yield from self._fill(Fill(kernel.output, self._widened.narrowed(kernel.resolved)), kernel, part)
             return
         inputs = [self._partition.tensors[source] for source in node.sources]
         steps = node.operator.parallel_steps(inputs, kernel.outputs, self._options.target)
@@ -139,6 +136,7 @@ class _GraphLowering:
                 name = origin.node.operator.name if origin else ""
                 program, flat = recorded(name, step.launcher, step.read, step.written, failures)
                 tensors = dict(zip(flat, (*step.read, *step.written), strict=True))
+                program = _with_tf32(program) if self._options.allows_tf32 else program
                 for grid in (_without_bounds_checks(program) if step.is_trusted else program).grids:
                     if grid.count.high > 0:
                         yield self._launch(grid, step.when, origin, "a tile kernel", failures, tensors)
@@ -224,6 +222,10 @@ def _follows_indices(grid: Grid) -> bool:
 def _without_bounds_checks(program: TileProgram) -> TileProgram:
     is_dropped = [ERRORS[failure[0]] is KernelBoundsError for failure in program.failures]
     return program.rewritten(lambda step: None if isinstance(step, Check) and is_dropped[step.failure] else step)
+
+
+def _with_tf32(program: TileProgram) -> TileProgram:
+    return program.rewritten(lambda step: replace(step, allows_tf32=True) if isinstance(step, Multiply) else step)
 
 
 def _noting_failures(program: TileProgram) -> TileProgram:

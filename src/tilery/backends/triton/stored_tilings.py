@@ -6,9 +6,9 @@ from typing import Any
 
 from tilery.backends.size_options import SizeOptions
 from tilery.backends.stored_plans import has_database, stored
-from tilery.backends.triton.lowering import partitioned
 from tilery.graph.graph import Graph
 from tilery.runtime.gpu.device import Gpu
+from tilery.schedule.lowering.partition import Partition
 from tilery.support.errors import GraphError, ScheduleError, brief
 from tilery.trials.conditions import Conditions
 from tilery.trials.records import Winner
@@ -22,7 +22,7 @@ def stored_choices(graph: Graph, sizes: SizeOptions, gpu: Gpu, allows_tf32: bool
         fixed = graph if graph.is_static else sizes.at_hints(graph)
     except GraphError:  # the default hints need not be legal sizes
         return {}
-    keys = {part.kernel.node.uid: part.key for part in partitioned(fixed, {}).parts if part.is_tunable}
+    keys = {part.kernel.node.uid: part.key for part in Partition(fixed, {}, for_gpu=True).parts if part.is_tunable}
     found = stored(graph, Conditions.of_gpu(gpu.model, allows_tf32), lambda _: sorted({*keys.values()}), as_choices)
     return {uid: found[key] for uid, key in keys.items() if key in found}
 

@@ -93,15 +93,16 @@ def factors(compute: Compute) -> tuple[Expr, Expr] | None:
     value = compute.value
     if compute.reducer is not Reducer.SUM or not isinstance(value, Op) or value.name != "mul":
         return None
-    for left, right in (map(_before_widening, value.operands), value.operands):
+    for left, right in (map(before_widening, value.operands), value.operands):
         if left.dtype is right.dtype and left.dtype in LEAST_DEPTHS and product_dtype(left.dtype) is value.dtype:
             return left, right
     return None
 
 
-def _before_widening(value: Expr) -> Expr:
+def before_widening(value: Expr) -> Expr:
     """Looks through the zeros of padding too."""
     if isinstance(value, Op) and value.name == "select" and value.operands[2] is build.const(0, value.dtype):
-        inner = _before_widening(value.operands[1])
+        inner = before_widening(value.operands[1])
         return build.or_else(inner, value.operands[0], build.const(0, inner.dtype))
-    return value.operands[0] if isinstance(value, Op) and value.name == "cast" else value
+    is_widened = isinstance(value, Op) and value.name == "cast" and value.operands[0].dtype.size < value.dtype.size
+    return value.operands[0] if is_widened else value

@@ -42,14 +42,19 @@ class Product(ExpandingOperator):
     def forward(self, inputs: Sequence[Tensor]) -> list[Tensor]:
         return Operator.forward(self, inputs)
 
-    def steps(self, *operands: Value) -> Value | None:
+    def gpu_steps(self, *operands: Value) -> Value | None:
+        """Tensor cores take signed bytes on both sides, and need no words."""
+        return None if all(dtype_of(each) is INT8 for each in operands) else self.steps(*operands, in_words=False)
+
+    def steps(self, *operands: Value, in_words: bool = True) -> Value | None:
         a, b = map(quantised_operand, operands) if self.may_expand(operands) else (None, None)
         if a is None or b is None:
             return None
         dtype = as_dtype(self.result_type([each.type for each in operands]).dtype)
         if not self._fits_words(a, b):
-            return with_dtype(block_product(a, b), dtype) if self.name == "matmul" and fits_blocks(a, b) else None
-        total = self._in_words(a, b)
+            is_in_blocks = in_words and self.name == "matmul" and fits_blocks(a, b)
+            return with_dtype(block_product(a, b), dtype) if is_in_blocks else None
+        total = self._exact(a, b, in_words)
         if scales := [with_dtype(each.scale, dtype.arithmetic) for each in (a, b) if each.scale is not None]:
             total = with_dtype(total, dtype.arithmetic) * reduce(Value.__mul__, scales)
         return with_dtype(total, dtype)
@@ -74,17 +79,20 @@ class Product(ExpandingOperator):
             return depth is not None and depth % WORD_BYTES == 0 and _moved_zero(b, INT8) is None
         return (depth is None or depth >= _FEWEST_TERMS) and (columns is None or columns >= _FEWEST_COLUMNS)
 
-    def _in_words(self, a: QuantisedOperand, b: QuantisedOperand) -> Value:
+    def _exact(self, a: QuantisedOperand, b: QuantisedOperand, in_words: bool) -> Value:
         """The product of the integers less their zero points, in int32."""
         attrs, is_convolution = dict(self.attrs), self.name != "matmul"
-        left, right = _moved(a.integers, UINT8), _moved(b.integers, INT8)
-        left_zero, right_zero = _moved_zero(a, UINT8), _moved_zero(b, INT8)
+        left_dtype = UINT8 if in_words else INT8
+        left, right = _moved(a.integers, left_dtype), _moved(b.integers, INT8)
+        left_zero, right_zero = _moved_zero(a, left_dtype), _moved_zero(b, INT8)
         if is_convolution and left_zero is not None:
             left, attrs["padding"] = _padded_with(left, attrs["padding"], left_zero), 0
-        if (excess := -shape_of(left)[-1] % WORD_BYTES) != 0:
+        if in_words and (excess := -shape_of(left)[-1] % WORD_BYTES) != 0:
             left = apply("pad", [left], {"padding": {-1: (0, excess)}})
-        words = [rows_as_words(left), columns_as_words(right)]
-        total: Value = apply(self.name, words, attrs | {"words": True})
+        if in_words:
+            total: Value = apply(self.name, [rows_as_words(left), columns_as_words(right)], attrs | {"words": True})
+        else:
+            total = apply(self.name, [left, right], attrs)
         if left_zero is not None:
             weights = with_dtype(right, INT32) if right_zero is None else with_dtype(right, INT32) - right_zero
             columns = apply("sum", [weights], {"axis": self._summed_axes(right), "keepdims": len(shape_of(left)) > 1})
@@ -116,5 +124,5 @@ def _padded_with(x: Value, margins: Any, fill: Value | int) -> Value:
         pairs = margins if isinstance(margins[0], tuple) else [margins] * len(spatial)
         margins = dict(enumerate(pairs))
     padding = {spatial[axis]: sides for axis, sides in margins.items() if sides != (0, 0)}
-    fill = fill if isinstance(fill, int) else with_shape(with_dtype(fill, UINT8), ())
+    fill = fill if isinstance(fill, int) else with_shape(with_dtype(fill, dtype_of(x)), ())
     return apply("pad", [x ^ fill], {"padding": padding}) ^ fill if padding else x

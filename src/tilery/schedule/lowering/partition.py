@@ -59,14 +59,11 @@ class Partition:
         folds_planned: bool = True,
         given: Sequence[Buffer] = (),
         weights: Collection[Buffer] = (),
-        unexpanded: Collection[str] = (),
+        for_gpu: bool = False,
     ) -> None:
-        """A loop's body is `given` the buffers of its inputs, and those among `weights` are constant.
-
-        The nodes whose uids are `unexpanded` keep their own definitions, as those with plans do.
-        """
+        """A loop's body is `given` the buffers of its inputs, and those among `weights` are constant."""
         _check_schedulable(graph, plans)
-        self.graph = graph = _with_distinct_outputs(expanded(graph, {*plans, *unexpanded}))
+        self.graph = graph = _with_distinct_outputs(expanded(graph, plans, for_gpu=for_gpu))
         self.tensors = {node: buffer_for(node.name, node.type) for node in graph.all_nodes if not is_tuple(node)}
         self.tensors |= zip(graph.inputs_nodes, given, strict=False)
         self.outputs = [self.tensors[node] for node in graph.results]

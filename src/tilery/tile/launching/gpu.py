@@ -135,5 +135,5 @@ class GpuCompilation:
     def explain(self) -> str:
         kernel, program = self.image.kernel, self.specialisation.program
         heading = f"{self.specialisation.name} for {self.gpu.model} ({self.gpu.target.architecture})"
-        lines = [f"{heading}: {kernel.warps} warps, up to {kernel.stages} stages", "", "tile program:"]
+        lines = [f"{heading}; warps: {kernel.warps}, stages: up to {kernel.stages}", "", "tile program:"]
         return "\n".join([*lines, tile_program_text(program, self.specialisation.name), "", "Triton:", kernel.source])
