@@ -53,7 +53,7 @@ def _private_settings(tmp_path_factory):
     """Tests neither read nor fill the user's cache, and run the threaded path on any machine."""
     for name in ("TILERY_CPU", "TILERY_DUMP", "TILERY_NUM_THREADS", "TILERY_CHECK", "TILERY_INTERPRET"):
         os.environ.pop(name, None)
-    os.environ.pop("TILERY_TUNING_DB", None)
+    os.environ["TILERY_TUNING_DB"] = str(tmp_path_factory.mktemp("data") / "tuning.sqlite")
     os.environ["TILERY_CACHE_DIR"] = str(tmp_path_factory.mktemp("cache"))
 
 

@@ -1,7 +1,6 @@
 """Finds the schedules that a tuner has stored for a graph's kernels."""
 
 import json
-import os
 import warnings
 from collections.abc import Callable, Mapping
 from typing import TypeVar
@@ -13,10 +12,11 @@ from tilery.graph.graph import Graph
 from tilery.schedule.files import plan_from_text
 from tilery.schedule.lowering.partition import Part, Partition
 from tilery.schedule.plan import Tuned
-from tilery.support import config, forks
+from tilery.support import forks
 from tilery.support.errors import GraphError, ScheduleError, TuningError
 from tilery.support.target import Target
 from tilery.trials.conditions import Conditions
+from tilery.trials.location import exists, tuning_database
 from tilery.trials.records import Winner
 
 Found = TypeVar("Found")
@@ -51,7 +51,7 @@ def stored(
         from tilery.trials.database import Database  # most programs never need SQLite
 
     try:
-        return read(Database(config.tuning_database(), conditions).winners(keys(graph)))
+        return read(Database(tuning_database(), conditions).winners(keys(graph)))
     except (TuningError, ScheduleError) as problem:
         warnings.warn(f"{graph.name} gets its default schedules: {problem}", stacklevel=3)
         return {}
@@ -88,4 +88,4 @@ def _form(part: Part) -> tuple[object, ...]:
 
 
 def has_database() -> bool:
-    return os.path.exists(config.tuning_database())  # noqa: PTH110 (Path.exists raises if it may not look)
+    return exists(tuning_database())

@@ -30,8 +30,14 @@ def cache_folder() -> Path:
     return Path(os.environ.get("TILERY_CACHE_DIR") or platformdirs.user_cache_dir("tilery"))
 
 
-def tuning_database() -> Path:
-    return Path(os.environ.get("TILERY_TUNING_DB") or cache_folder() / "tuning.sqlite")
+def data_folder() -> Path:
+    """Where results are kept that cost too much to be deleted with the cache."""
+    return platformdirs.user_data_path("tilery")
+
+
+def chosen_tuning_database() -> Path | None:
+    path = os.environ.get("TILERY_TUNING_DB")
+    return Path(path) if path else None
 
 
 def dump_folder() -> Path | None:

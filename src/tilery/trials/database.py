@@ -139,6 +139,24 @@ class Database:
         return False
 
 
+def merge(source: Path, target: Path) -> None:
+    """Adds all of one file's rows to another, in one transaction. Of two rows for the same thing the later stays."""
+    given, kept = (Database(path, Conditions("", 0, "")) for path in (source, target))
+    with given._transaction(writes=False) as connection:
+        tables = () if given._is_empty(connection) else ("trials", "winners")
+        rows = {table: connection.execute(f"SELECT * FROM {table}").fetchall() for table in tables}
+    kept.create()
+    with kept._transaction(writes=True) as connection:
+        for table, own in rows.items():
+            columns = [name for _, name, *_ in connection.execute(f"PRAGMA table_info({table})")]
+            connection.executemany(
+                f"""INSERT INTO {table} VALUES ({", ".join("?" * len(columns))})
+                    ON CONFLICT DO UPDATE SET {", ".join(f"{name} = excluded.{name}" for name in columns)}
+                    WHERE excluded.time > time""",
+                own,
+            )
+
+
 def _decoded(cursor: sqlite3.Cursor, row: tuple[Any, ...]) -> list[Any]:
     """A row factory that parses the JSON columns and checks types, since SQLite lets any column hold anything."""
     values = []

@@ -21,13 +21,13 @@ from tilery.graph.graph import Graph
 from tilery.runtime.devices import as_device
 from tilery.runtime.gpu.device import Gpu
 from tilery.schedule.descript import DescriptSpace
-from tilery.support import config
 from tilery.support.errors import ArgumentError, TuningError, brief, choices
 from tilery.support.integer_checks import whole_number
 from tilery.support.target import target_for
 from tilery.trials.conditions import Conditions
 from tilery.trials.database import Database
 from tilery.trials.executors import SynchronousExecutor
+from tilery.trials.location import tuning_database
 from tilery.trials.records import Trial, Winner
 from tilery.trials.workers import stop_workers
 from tilery.tuning.cluster import RayExecutor
@@ -89,7 +89,7 @@ def tune(
             graph,
             platform,
             SizeOptions.checked(graph, hints, None),
-            Path(database or config.tuning_database()),
+            Path(database or tuning_database()),
             executor or SynchronousExecutor(),
             space,
         )
@@ -139,7 +139,7 @@ def _check_arguments(graph: Graph, database: Any, executor: Any, search: Any, on
 
 def _open_databases(path: Path, conditions: Conditions) -> list[Database]:
     """The database at `path`, followed by the one that `compile` reads if that is another file and can be used."""
-    chosen, usual = Database(path, conditions), Database(config.tuning_database(), conditions)
+    chosen, usual = Database(path, conditions), Database(tuning_database(), conditions)
     chosen.create()
     if usual.path == path:
         return [chosen]

@@ -13,7 +13,6 @@ from pathlib import Path
 from typing import Any
 
 from tilery.runtime.gpu.device import Gpu
-from tilery.support import config as settings
 from tilery.support.errors import CompileError, KernelError, KernelTypeError, TuningError
 from tilery.support.target import target_for
 from tilery.tile.autotuning.launches import PreparedLaunch, Snapshot
@@ -25,6 +24,7 @@ from tilery.tile.launching.grids import HINT_NAMES, flattened
 from tilery.tile.launching.kernel import Kernel
 from tilery.trials.conditions import Conditions
 from tilery.trials.database import Database
+from tilery.trials.location import tuning_database
 from tilery.trials.records import Failed, Trial
 from tilery.trials.workers import stop_workers
 
@@ -123,7 +123,7 @@ class _ConfigCompiler:
 @contextmanager
 def _usable_database(conditions: Conditions, key: str) -> Iterator[Database]:
     """The tuning database, or a temporary one if that cannot be used: a launch must not fail for that reason."""
-    database = Database(settings.tuning_database(), conditions)
+    database = Database(tuning_database(), conditions)
     with tempfile.TemporaryDirectory() as folder:
         try:
             database.create()
