@@ -51,7 +51,7 @@ def _fake_reduction(
     return _with_arg(values, (rhs.shape[0] if x is None else 1, ptr.shape[1] - 1, values.shape[-1]), with_arg)
 
 
-def _expect_size(operand: Any, size: Any, traced: int, copy: Callable[[Any], Any] = np.copy) -> Any:
+def _expect_size(operand: Any, size: Any, traced: int, copy: Callable[[Any], Any] = np.ndarray.copy) -> Any:
     if size != traced:
         raise ArgumentError(
             f"torch.jit.trace fixed a size at {traced}, but these inputs need {size}; "
@@ -65,7 +65,9 @@ expect_size = _operator(
     "(Tensor operand, Tensor size, int traced) -> Tensor",
     _expect_size,
     lambda operand, *_: operand.new_empty(operand.shape),
-    lambda operand, size, traced: _expect_size(operand, size, traced, torch.clone),
+    lambda operand, size, traced: _expect_size(
+        operand, size, traced, partial(torch.clone, memory_format=torch.contiguous_format)
+    ),
 )
 add = _operator(
     "add", "(Tensor first, Tensor second) -> Tensor", scatters.add, lambda first, _: first.new_empty(first.shape)

@@ -10,8 +10,8 @@ from tilery.backends.triton.replay import MAX_STAGED_BYTES, CudaGraphs, Role
 from tilery.codegen.passes.memory import Arena
 from tilery.graph.sizes import symbol_named
 from tilery.ir import build, visit
-from tilery.ir.expressions import Buffer, Expr, Size, static
-from tilery.runtime.gpu.device import Gpu, LoadedKernel, installed_torch
+from tilery.ir.expressions import Buffer, Expr, Size, ceil_div, static
+from tilery.runtime.gpu.device import Gpu, installed_torch
 from tilery.support import progress
 from tilery.support.errors import ArgumentError
 from tilery.tile.program.steps import MAX_BLOCKS
@@ -28,15 +28,13 @@ class LoadedProgram:
     def __init__(self, program: GpuProgram, gpu: Gpu) -> None:
         self.program, self.gpu, partition = program, gpu, program.partition
         self.operands = [*(partition.tensors[node] for node in partition.graph.inputs_nodes), *partition.outputs]
-        self.launchers: dict[int, LoadedKernel] = {}
+        steps = *program.preparation, *program.steps
+        kernels = dict.fromkeys(step.kernel for step in steps if isinstance(step, KernelLaunch))
+        self.launchers = {kernel: gpu.launcher(kernel) for kernel in kernels}
         self.host_functions = {
             id(step): compiled_for_host(step.origin.node) for step in program.steps if isinstance(step, HostStep)
         }
         self.replays: dict[tuple[Any, int], CudaGraphs] = {}
-        by_kernel: dict[Any, LoadedKernel] = {}
-        for step in (*program.preparation, *program.steps):
-            if isinstance(step, KernelLaunch):
-                self.launchers[id(step)] = by_kernel.setdefault(step.kernel, gpu.launcher(step.kernel))
         with partition.graph.reading_constants(), gpu.running():
             self.constants = self._folded_constants()
 
@@ -59,7 +57,7 @@ class LoadedProgram:
             return tensors[buffer]
 
         for step in progress.steps(program.preparation, "folding constants"):
-            self.launchers[id(step)](static(step.blocks), [tensor(each).data_ptr() for each in step.arguments])
+            self.launchers[step.kernel](static(step.blocks), [tensor(each).data_ptr() for each in step.arguments])
             for finished in (each for each in step.arguments if last_use[each] is step and each not in kept):
                 tensors.pop(finished, None)
         constants = {each: tensor(each) for each in kept if isinstance(each, Buffer)}
@@ -96,7 +94,7 @@ class BoundProgram:
         }
         for step in steps:
             own = {
-                each: -(-self._bytes_of(each) // _ALIGNMENT) * _ALIGNMENT
+                each: ceil_div(self._bytes_of(each), _ALIGNMENT) * _ALIGNMENT
                 for each in last_use.keys() & set(step.arguments)
             }
             for buffer in (
@@ -116,7 +114,7 @@ class BoundProgram:
             return None
         if blocks > MAX_BLOCKS:
             raise ArgumentError(f"{step.kernel.name} needs {blocks:,} blocks, but a GPU takes at most {MAX_BLOCKS:,}")
-        launch, terms = self._loaded.launchers[id(step)], list(map(self._term, step.arguments))
+        launch, terms = self._loaded.launchers[step.kernel], list(map(self._term, step.arguments))
         return lambda _, addresses: launch(blocks, [addresses[place] + offset for place, offset in terms])
 
     def _term(self, argument: Buffer | Expr) -> tuple[int, int]:
@@ -154,7 +152,7 @@ class BoundProgram:
         for step, _ in self._steps:
             if isinstance(step, KernelLaunch):
                 terms = map(self._term, step.arguments)
-                self._loaded.launchers[id(step)](0, [addresses[place] + offset for place, offset in terms])
+                self._loaded.launchers[step.kernel](0, [addresses[place] + offset for place, offset in terms])
 
     def seconds(self, operands: Sequence[Any], repeats: int) -> float:
         """Of so many runs in a row. They are one CUDA graph, or Python would limit a short kernel's pace."""

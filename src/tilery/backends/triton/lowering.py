@@ -30,7 +30,7 @@ from tilery.support.errors import KernelBoundsError
 from tilery.support.events import ERRORS, Failure
 from tilery.tile.gpu.lower import Assumptions, lower
 from tilery.tile.launching.operators import recorded
-from tilery.tile.program.analysis import buffers_read, iteration_spaces
+from tilery.tile.program.analysis import buffers_read, loads_in
 from tilery.tile.program.steps import Branch, Check, Exit, Grid, Let, Multiply, Step, TileProgram, Write, walk
 from tilery.tile.program.verifier import verify
 
@@ -202,7 +202,7 @@ def _name_of(origin: FusedKernel | None) -> str:
 def _arrays_of(grid: Grid) -> list[Buffer]:
     """In an order that depends only on the code: those that it reads, and then those that it writes."""
     steps = list(walk(grid.body))
-    read = [load.buffer for step in steps for _, roots in iteration_spaces(step) for load in visit.loads(*roots)]
+    read = [load.buffer for load in loads_in(steps)]
     written = [step.buffer for step in steps if isinstance(step, Write)]
     return [each for each in dict.fromkeys([*read, *written]) if each.space == "global"]
 
@@ -210,9 +210,8 @@ def _arrays_of(grid: Grid) -> list[Buffer]:
 def _follows_indices(grid: Grid) -> bool:
     """Whether data may decide an address."""
     steps = list(walk(grid.body))
-    loads = [load for step in steps for _, roots in iteration_spaces(step) for load in visit.loads(*roots)]
     offsets = [
-        *(load.offset for load in loads if load.buffer.space == "global"),
+        *(load.offset for load in loads_in(steps) if load.buffer.space == "global"),
         *(step.offset for step in steps if isinstance(step, Write)),
     ]
     loads_integers = any(isinstance(step, Let) and step.value.dtype.is_integer and buffers_read(step) for step in steps)

@@ -10,7 +10,7 @@ from tilery.backends.open_modules import OpenModule, parameter_at
 from tilery.backends.triton.calls import GpuCall
 from tilery.backends.triton.explain import explain
 from tilery.backends.triton.loading import BoundProgram, LoadedProgram
-from tilery.backends.triton.lowering import GpuOptions, GpuProgram, KernelLaunch, lower_for_gpu
+from tilery.backends.triton.lowering import GpuOptions, GpuProgram, lower_for_gpu
 from tilery.codegen.device import ModuleCall
 from tilery.codegen.triton.kernel import TritonKernel
 from tilery.graph.sizes import formula_text, symbol_named
@@ -50,8 +50,7 @@ class GpuModule(OpenModule):
     @property
     def kernels(self) -> list[TritonKernel]:
         """The distinct ones."""
-        steps = *self.program.preparation, *self.program.steps
-        return list(dict.fromkeys(step.kernel for step in steps if isinstance(step, KernelLaunch)))
+        return list(self._loaded.launchers)
 
     @property
     def compilation(self) -> GraphCompilation:

@@ -91,11 +91,12 @@ class Reduction(ExpandingOperator):
         return Operator.forward(self, inputs)
 
     def may_expand(self, operands: Sequence[Node]) -> bool:
-        (x,) = operands
-        return is_static(x.type) and x.operator.name != "reduce_blocks" and self._blocks(x) is not None
+        return self._blocks(operands[0]) is not None
 
     def _blocks(self, operand: Node) -> tuple[list[int], int] | None:
         """The axes of a block, and its size on the first of them. That divides the axis, since masks would be slow."""
+        if not is_static(operand.type) or operand.operator.name == "reduce_blocks":
+            return None
         x = buffer_for("x", operand.type)
         reduced, shape = self._reduced(x), list(map(static, x.shape))
         terms = math.prod(shape[place] for place in reduced)
@@ -117,7 +118,7 @@ class Reduction(ExpandingOperator):
         """A GPU's tiling splits a sum itself."""
 
     def steps(self, *operands: Value) -> Value | None:
-        if not self.may_expand(operands) or (found := self._blocks(operands[0])) is None:
+        if (found := self._blocks(operands[0])) is None:
             return None
         x, result = buffer_for("x", operands[0].type), self.result_type([operands[0].type])
         blocks = apply("reduce_blocks", operands, {"kind": self.name, "axis": found[0], "size": found[1]}, None)

@@ -24,7 +24,7 @@ from tilery.kernels.sparse.reducers import accumulator_dtype, chunk_of, fill, id
 from tilery.support.dtypes import INT32, INT64, LONG_SUM, DType, as_dtype
 from tilery.support.target import CACHE_LINE, host
 from tilery.tile import ConstExpr
-from tilery.tile.launching.operators import TileOperator
+from tilery.tile.launching.operators import TileOperator, has_results
 from tilery.tile.launching.placeholders import RunTimeSize, formula_of
 
 _FILLED_BLOCK = 1 << 15
@@ -204,7 +204,7 @@ def _reduce_segments(op: Any, reduce: Any, empty: Any, with_arg: Any, dtype: Any
         count = batches * build.ceildiv(edges, gpu_segments.PIECE)
         shapes = ("owners", INT64, 1), ("pieces", wide, width), ("piece_args", INT64, width * with_arg)
         scratch = [Buffer(name, dtype, (count * size,)) for name, dtype, size in shapes]
-        return [*steps, Launches(launch_on_gpu, operands, [out, arg, *scratch], when=build.index(out.elements) > 0)]
+        return [*steps, Launches(launch_on_gpu, operands, [out, arg, *scratch], when=has_results([out]))]
 
     attrs = {"op": op, "reduce": reduce, "empty": empty, "with_arg": with_arg, "dtype": wide.name}
     return _SparseOperator("reduce_segments", attrs, output_type, launch, for_gpu, workspace)

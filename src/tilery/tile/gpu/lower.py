@@ -10,7 +10,7 @@ from tilery.codegen.triton.kernel import STATUS_WORDS, PrintFormat, TritonKernel
 from tilery.codegen.triton.syntax import Code, Precedence, constant, infix, module_text, shape_text, type_text, where
 from tilery.codegen.triton.values import held_as
 from tilery.graph.sizes import OpenSize, size_of
-from tilery.ir import build, visit
+from tilery.ir import build
 from tilery.ir.compute.definition import Compute
 from tilery.ir.expressions import FALSE, TRUE, Buffer, Expr, Load, Symbol, Var, static, symbols_in
 from tilery.support.dtypes import BOOL, INDEX, INT32, INT64
@@ -23,7 +23,7 @@ from tilery.tile.gpu.function import Function
 from tilery.tile.gpu.jumps import may_stop, without_jumps
 from tilery.tile.gpu.layout import held_axes, held_shape
 from tilery.tile.gpu.prints import LOG, with_logged_prints
-from tilery.tile.program.analysis import buffers_read, iteration_spaces, variables_assigned
+from tilery.tile.program.analysis import buffers_read, loads_in, variables_assigned
 from tilery.tile.program.lines import Line
 from tilery.tile.program.steps import (
     Argsort,
@@ -128,8 +128,7 @@ class _GridLowering:
 
     def _symbols_in_offsets(self) -> set[Var]:
         """A load names its indices, but its offset also needs the sizes of its array."""
-        roots = [root for step in self._steps for _, roots in iteration_spaces(step) for root in roots]
-        return set(symbols_in(*(load.offset for load in visit.loads(*roots))))
+        return set(symbols_in(*(load.offset for load in loads_in(self._steps))))
 
     def _warps(self) -> int:
         """Enough that a thread's share of the largest tile is a few wide loads, and fits in its registers."""

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 
 from tilery.ir import visit
 from tilery.ir.compute.definition import Axis, Compute
-from tilery.ir.expressions import Buffer, Expr, Var
+from tilery.ir.expressions import Buffer, Expr, Load, Var
 from tilery.tile.program.steps import (
     Argsort,
     Body,
@@ -128,3 +128,8 @@ def own_jumps(body: Body) -> set[type]:
     """The kinds of jump in a loop's body, outside the loops within it."""
     arms = [arm for step in body if isinstance(step, Branch) for arm in (step.then, step.otherwise)]
     return {type(step) for step in body if isinstance(step, Jump)}.union(*map(own_jumps, arms))
+
+
+def loads_in(steps: Sequence[Step]) -> list[Load]:
+    """Those of the steps' own expressions, in order."""
+    return [load for step in steps for _, roots in iteration_spaces(step) for load in visit.loads(*roots)]
