@@ -33,9 +33,11 @@ from tilery.support.target import CACHE_LINE, KIB
 _FEW_ROWS = 40
 """Up to this many rows, packing B costs as much as multiplying by it, so B is packed only a sliver at a time."""
 _SOME_ROWS = 160
-"""Up to this many rows, the time to fetch B still matters, and wide, shallow panels are fetched fastest."""
+"""Up to this many rows, the time to fetch a large B still matters, and slivers hide it best."""
 _STREAM_PREFETCH_BYTES = 12 * KIB
 """How far ahead narrow weights are fetched while they stream from memory."""
+_GEMV_STREAMS = 4
+"""A vector times a matrix reads this many rows side by side, and as many vectors of each. More are fetched slower."""
 _MANY_ROWS = 840
 """Stands for any large number of rows. Every height up to 8 divides it, so no remainder sways the choice."""
 
@@ -110,6 +112,8 @@ class _ContractionSchedule:
         self._slivers_outside = self._decide(
             "slivers outside", self._feed in (_Feed.STREAMED, _Feed.WALKED, _Feed.SLIVER), YES_OR_NO
         )
+        self._streams_rows = self._feed is _Feed.STREAMED and not any(operand.slides for operand in shape.vectors)
+        """Whether each term is a row of B, which the hardware prefetcher follows."""
         self._height, self._width = self._register_tile()
         self._widens_panels = feed is _Feed.WEIGHTS and bool(self._narrow_parts) and self._rows > self._height
         """Whether narrow weights are widened into a panel that all rows use, rather than in the microkernel."""
@@ -127,7 +131,8 @@ class _ContractionSchedule:
             return _Feed.WALKED
         if usable and self._rows <= self._max_height:
             return _Feed.STREAMED
-        return _Feed.SLIVER if self._rows <= _FEW_ROWS else _Feed.PANEL
+        most_rows = _SOME_ROWS if self._vector_bytes > sketch.target.l2_bytes // 4 else _FEW_ROWS
+        return _Feed.SLIVER if self._rows <= most_rows else _Feed.PANEL
 
     def _is_readable_by_columns(self) -> bool:
         """Whether B needs no packing: it is about the size of L2, and a column maps to enough of L1's sets."""
@@ -166,6 +171,8 @@ class _ContractionSchedule:
         split = dots == 1 and sketch.target.byte_dot_product == "sse2"
         if dots > 1:  # a block's vectors of B take as many registers as a wide tile's
             widths = [1]
+        elif self._streams_rows and rows == 1:
+            widths = widths[:_GEMV_STREAMS]
         # The width decides how weights are packed, so it is then the same for any number of rows.
         is_shared = self._feed is _Feed.WEIGHTS and not any(operand.slides for operand in self._shape.broadcast)
         many = (_MANY_ROWS, vectors, range(1, 15)) if is_shared else (rows, vectors, heights)
@@ -186,13 +193,12 @@ class _ContractionSchedule:
         taps = self._terms // size(self._k_axis)
         # Half of L1 holds a tile's rows while the panel streams past them. A convolution's taps overlap.
         terms, panel_bytes = target.l1_bytes // (16 * element) * min(taps, 3), target.l2_bytes * 5 // 8
-        if self._feed is _Feed.STREAMED and not any(operand.slides for operand in self._shape.vectors):
-            # Each term is a row of B for the hardware prefetcher to follow. They must not evict each other from L1.
+        if self._streams_rows and self._rows == 1:
+            terms = _GEMV_STREAMS
+        elif self._streams_rows:  # they must not evict each other from L1
             terms = max(8, min(24 * (self._rows > 2), rows_without_conflict(size(self._shape.columns) * element)))
         elif self._feed is _Feed.SLIVER:
             terms = target.l1_bytes * 5 // 8 // (self._width * element)
-        elif self._feed is _Feed.PANEL and self._rows <= _SOME_ROWS:
-            terms, panel_bytes = terms // 4, target.l2_bytes * 3 // 8
         elif self._feed is _Feed.WEIGHTS and self._rows <= self._height:
             terms = self._terms
         elif self._prefetches_weights:
@@ -231,7 +237,8 @@ class _ContractionSchedule:
         self._buffer(outer[-1], middle[-1])
         # Without FMA, unrolling the reduction by two leaves too few registers for their products.
         steps = 1 if not sketch.target.has_fma else 4 if self._width <= sketch.lanes else 2
-        overlap = size(summed[-1]) if size(summed[-1]) <= 4 else steps
+        trips = self._depth if summed[-1] is self._k_axis else size(summed[-1])
+        overlap = trips if trips <= 4 else steps
         if self._loads_per_term > 1:
             overlap = 1
         elif not self._widens_panels and any(part.is_nibble for part in self._narrow_parts):
@@ -283,8 +290,12 @@ class _ContractionSchedule:
 
     def _prefetch_interval(self) -> int:
         """Every how many terms a share of the next sliver or panel is prefetched; 0 for never."""
-        step = max(1, 32 // self._loads_per_term) if self._feed is not _Feed.SLIVER else 8 if self._rows > 24 else 4
-        pays = (self._feed is _Feed.SLIVER or self._prefetches_weights) and self._depth >= 2 * step
+        step = max(1, 32 // self._loads_per_term)
+        if self._feed is _Feed.SLIVER:  # more rows have more turns to share the lines among
+            step = 4 if self._rows <= 24 else 8 if self._rows <= _FEW_ROWS else 16
+        is_distant = self._feed is _Feed.PANEL and self._vector_bytes > 8 * self._sketch.target.l2_bytes
+        step *= 1 + is_distant
+        pays = (self._feed is _Feed.SLIVER or self._prefetches_weights or is_distant) and self._depth >= 2 * step
         return self._decide(
             "fetch step", step * pays, (each for each in (0, 4, 8, 16, 32, 64) if 2 * each <= self._depth)
         )
@@ -306,7 +317,7 @@ class _ContractionSchedule:
         """Adds a write buffer for partial results that are wide or often revisited, or for a costly epilogue."""
         sketch, usual = self._sketch, "no"
         narrows = sketch.compute.dtype is not sketch.compute.value.dtype
-        revisits = self._slivers_outside and self._rows > 4 and self._feed is not _Feed.WALKED
+        revisits = self._slivers_outside and 4 < self._rows <= _FEW_ROWS and self._feed is not _Feed.WALKED
         if self._depth < size(self._k_axis) and (narrows or revisits):
             usual = "task"
         elif access.arithmetic_cost(sketch.resolved.epilogue) > 8:

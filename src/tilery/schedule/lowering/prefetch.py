@@ -8,7 +8,7 @@ A burst of prefetches stalls the core as the misses would have. Spread out, they
 
 import math
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from fractions import Fraction
 
 from tilery.graph.fused_kernel import FusedKernel
@@ -57,26 +57,56 @@ def _at_any_iteration(read: Expr, nest: Nest, cursor: Cursor) -> tuple[Cursor, l
     return replace(cursor, spans=spans), counters
 
 
+@dataclass(frozen=True)
+class _Digit:
+    """One digit of a cache line's number: `counter` takes `count` values, `step` apart."""
+
+    counter: Var
+    step: int
+    count: int
+
+
 def _prefetches_for_turn(load: Load, counters: list[Var], turn: Expr, turns: int, cache_level: int) -> Block:
-    """Numbers the cache lines that `load` covers in address order, and prefetches share `turn` of `turns`."""
-    factors = {term: Fraction(factor) for term, factor in linear.terms_of(load.offset)[0]}
+    """Numbers the cache lines that `load` covers in address order, and prefetches share `turn` of `turns`.
+
+    A share is a piece of one run of lines, or several whole runs, so that no line needs a division of its own.
+    """
+    *outer, run = _digits(load, counters, is_burst=turns == 1)
+    runs = math.prod(digit.count for digit in outer)
+    runs_per_turn, length = ceil_div(runs, turns), ceil_div(run.count, max(1, turns // runs))
+    pieces = ceil_div(run.count, length)
+    row, line = build.counter("run", runs_per_turn), build.counter("line", length)
+    *values, piece = build.unravel(turn * runs_per_turn + row, [*(digit.count for digit in outer), pieces])
+    places: dict[Expr, Expr] = {counter: build.index(0) for counter in counters}
+    for digit, value in zip([*outer, run], [*values, piece * length + line], strict=True):
+        places[digit.counter] = value * digit.step
+    hint = (Prefetch(load.buffer, tuple(map(visit.substitution(places), load.indices)), cache_level),)
+    lines = loop(line, build.index(length), hint, "unrolled", length if length <= _MAX_UNROLLED else 4)
+    is_short = runs_per_turn * length <= _MAX_UNROLLED
+    share = loop(row, build.index(runs_per_turn), lines, "unrolled", runs_per_turn if is_short else 1)
+    return branch(turn < ceil_div(runs * pieces, runs_per_turn), share)
+
+
+def _digits(load: Load, counters: list[Var], is_burst: bool) -> list[_Digit]:
+    """The digits from the widest stride to the narrowest. Counters that are contiguous in memory make one digit."""
+    linear_factors = dict(linear.terms_of(load.offset)[0])
+    factors = {term: Fraction(factor) for term, factor in linear_factors.items()}
     for term, factor in list(factors.items()):  # packed nibbles and scales advance once in a block
         if division := linear.match_division(term, "floordiv"):
             inner = linear.terms_of(division[0])[0]
             factors |= {each: factor * step / division[1] for each, step in inner if each not in factors}
     strides = {counter: abs(factors.get(counter, Fraction(CACHE_LINE))) * load.dtype.size for counter in counters}
-    order = sorted(counters, key=lambda counter: -strides[counter])
-    steps = [max(1, CACHE_LINE // strides[counter]) if counter in load.reads else counter.high + 1 for counter in order]
-    counts = [counter.high // step + 1 for counter, step in zip(order, steps, strict=True)]
-    if turns == 1 and counts and strides[order[-1]] < CACHE_LINE and not load.buffer.padded:
-        counts[-1] += 1  # a run in a user's array may start anywhere in a line
-    share = ceil_div(math.prod(counts), turns)
-    rounds = ceil_div(math.prod(counts), share)
-    line = build.counter("line", share)
-    digits = build.unravel(turn * share + line, counts)
-    place = visit.substitution(
-        {counter: digit * step for counter, digit, step in zip(order, digits, steps, strict=True)}
-    )
-    hint = (Prefetch(load.buffer, tuple(map(place, load.indices)), cache_level),)
-    lines = loop(line, build.index(share), hint, "unrolled", share if share <= _MAX_UNROLLED else 4)
-    return branch(turn < rounds, lines)
+    nested = {each for term in linear_factors if not isinstance(term, Var) for each in term.reads}
+    affine = {counter for counter in counters if linear_factors.get(counter, 0) > 0 and counter not in nested}
+    extents: dict[Var, int] = {}
+    for counter in sorted((each for each in counters if each in load.reads), key=strides.__getitem__):
+        last = next(reversed(extents), counter)
+        if extents and {last, counter} <= affine and strides[counter] == strides[last] * extents[last]:
+            extents[last] *= counter.high + 1
+        else:
+            extents[counter] = counter.high + 1
+    steps = {counter: max(1, CACHE_LINE // strides[counter]) for counter in extents}
+    digits = [_Digit(each, steps[each], ceil_div(extents[each], steps[each])) for each in reversed(extents)]
+    if is_burst and digits and strides[digits[-1].counter] < CACHE_LINE and not load.buffer.padded:
+        digits[-1] = replace(digits[-1], count=digits[-1].count + 1)  # a user's array may start anywhere in a line
+    return digits or [_Digit(build.counter("line", 1), 1, 1)]
