@@ -46,7 +46,7 @@ clean:
 	rm -rf $(VENV) build src/*.egg-info
 
 $(BIN)/python:
-	$(PYTHON) -c 'import sys; sys.exit(0 if sys.version_info >= (3, 11) else "Tilery needs Python 3.11 or later; set PYTHON=")'
+	$(PYTHON) -c 'import sys; sys.exit(0 if sys.version_info >= (3, 10) else "Tilery needs Python 3.10 or later; set PYTHON=")'
 	$(PYTHON) -m venv $(VENV)
 
 $(VENV)/.core: pyproject.toml | $(BIN)/python

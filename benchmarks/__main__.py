@@ -33,6 +33,7 @@ from tilery.support.target import host
 
 SUITES = {
     "gemm": gemm.default_schedules,
+    "bfloat16": gemm.bfloat16_products,
     "hand": gemm.hand_schedule,
     "fused": gemm.fused_layers,
     "conv": convolution.resnet50,

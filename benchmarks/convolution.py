@@ -32,7 +32,7 @@ def convolution(
     side: int, channels: int, filters: int, window: int, stride: int, groups: int = 1, batch: int = 1
 ) -> Contest:
     x, w = random(batch, side, side, channels), random(window, window, channels // groups, filters)
-    module = tilery.compile(graph_of(lambda x: O.conv2d(x, O.constant(w), stride, window // 2, groups=groups), x))
+    module = tilery.compile(graph_of(lambda x: O.conv2d(x, w, stride, window // 2, groups=groups, winograd=True), x))
     image, weights = torch.from_numpy(x).permute(0, 3, 1, 2), torch.from_numpy(w).permute(3, 2, 0, 1).contiguous()
     geometry = [window // 2] * 2, [stride] * 2, [1, 1], groups
     node = f"y = Conv<pads={[window // 2] * 4}, strides={[stride] * 2}, group={groups}>(x, w)"
@@ -79,4 +79,9 @@ def _eager(image: torch.Tensor, weights: torch.Tensor, geometry: Geometry) -> Ca
 
 
 def resnet50() -> None:
-    compare("ResNet-50's convolutions", lambda: (convolution(*layer) for layer in RESNET50))
+    for batch in (1, 8):
+        compare(
+            f"ResNet-50's convolutions at batch {batch}",
+            lambda batch=batch: (convolution(*layer, batch=batch) for layer in RESNET50),
+            rounds=9,
+        )

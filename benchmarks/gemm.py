@@ -6,6 +6,7 @@ from functools import partial
 import numpy as np
 import torch
 import torch.nn.functional as F
+from ml_dtypes import bfloat16
 
 import tilery
 import tilery.op as O
@@ -40,6 +41,26 @@ def product(m: int, n: int, k: int, build=tilery.compile) -> Contest:
 
 def default_schedules() -> None:
     compare("GEMM, M×N×K", lambda: (product(*shape) for shape in SHAPES))
+
+
+def _in_bfloat16(m: int, n: int, k: int, constant: bool) -> Contest:
+    left, right = (torch.from_numpy(each).bfloat16() for each in (random(m, k), random(k, n)))
+    a, b = (each.view(torch.int16).numpy().view(bfloat16) for each in (left, right))
+    inputs = (a,) if constant else (a, b)
+    module = tilery.compile(graph_of(lambda a, b=b: O.matmul(a, b), *inputs))
+    peers = {"torch": partial(torch.mm, left, right, out=left.new_empty(m, n))}
+    if constant:
+        packed = torch.ops.mkldnn._reorder_linear_weight(right.T.contiguous(), m)
+        peers["oneDNN"] = partial(torch.ops.mkldnn._linear_pointwise.default, left, packed, None, "none", [], "")
+    widened = {"tilery": lambda y: y.astype(np.float32)} | dict.fromkeys(peers, torch.Tensor.float)
+    own = partial(module, *inputs, out=module(*inputs))
+    return Contest(f"{m}×{n}×{k}", own, peers, 2 * m * n * k, to_our_layout=widened, tolerance=2**-7)
+
+
+def bfloat16_products() -> None:
+    shapes = [(256,) * 3, (509,) * 3, (1024,) * 3, *TRANSFORMER[:5], (1, 4096, 4096), (8, 3072, 768), (32, 768, 768)]
+    for title, constant in (("both operands inputs", False), ("constant weights", True)):
+        compare(f"bfloat16 GEMM, {title}", lambda constant=constant: (_in_bfloat16(*each, constant) for each in shapes))
 
 
 def _by_hand(graph: tilery.Graph) -> tilery.Module:

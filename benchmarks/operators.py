@@ -43,7 +43,6 @@ def _contests() -> Iterator[Contest]:
     yield convolution(56, 144, 144, 3, 2, groups=144)
     yield convolution(14, 576, 576, 5, 1, groups=576)
     yield convolution(28, 512, 512, 3, 1, groups=32)
-    yield convolution(14, 256, 256, 3, 1, batch=8)
     yield _contest(
         "max pool 3×3/2 112² 64",
         lambda x: O.max_pool2d(x, 3, 2, 1),

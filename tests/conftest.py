@@ -10,6 +10,22 @@ from tilery.runtime.gpu.cuda import why_no_gpu
 
 def pytest_addoption(parser):
     parser.addoption("--triton", action="store_true", help="compile with the triton back end instead of for the CPU")
+    parser.addoption(
+        "--without",
+        type=lambda names: names.split(","),
+        default=[],
+        help="leave out the files that cannot be imported for want of these packages, and the tests that `need` them",
+    )
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_make_collect_report(collector):
+    report = yield
+    if report.failed and any(
+        f"No module named '{name}'" in report.longreprtext for name in collector.config.option.without
+    ):
+        return pytest.CollectReport(report.nodeid, "passed", None, [])
+    return report
 
 
 def pytest_configure(config):
@@ -28,13 +44,18 @@ def _is_for_another_target(item):
     )
 
 
+def _needs_any(item, packages):
+    return any(name in packages for marker in item.iter_markers("needs") for name in marker.args)
+
+
 def _is_too_large(item):
     return item.get_closest_marker("large") is not None and why_no_gpu() is not None
 
 
 @pytest.hookimpl(tryfirst=True)  # before `-m` selects
-def pytest_collection_modifyitems(items):
+def pytest_collection_modifyitems(config, items):
     """Of a test that is marked `sample(n)`, a fixed random n cases run in `make test`, and the rest in `make sweep`."""
+    items[:] = [item for item in items if not _needs_any(item, config.option.without)]
     sampled = defaultdict(list)
     for item in items:
         if item.nodeid.startswith("tests/gpu/"):
@@ -42,7 +63,7 @@ def pytest_collection_modifyitems(items):
         if item.config.option.triton and (_is_for_another_target(item) or _is_too_large(item)):
             item.add_marker("cpu")
         if marker := item.get_closest_marker("sample"):
-            sampled[item.function, *marker.args].append(item)
+            sampled[(item.function, *marker.args)].append(item)
     for (_, count), cases in sampled.items():
         for item in random.Random(0).sample(cases, max(0, len(cases) - count)):
             item.add_marker("sweep")

@@ -6,6 +6,7 @@ The definitions are in `graph/ops`, and those that are tile kernels in `kernels`
 """
 
 # isort: skip_file
+from tilery.kernels import group_norm  # noqa: F401 - a graph file may name its operator
 from tilery.graph.builder import constant, graph, inputs, outputs, tensor
 from tilery.graph.ops.activations import (
     celu, elu, gelu, gelu_tanh, hardsigmoid, hardswish, leaky_relu, mish, relu, selu, sigmoid, silu, softplus, softsign,

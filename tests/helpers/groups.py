@@ -24,9 +24,9 @@ def scatter_loops(src, index, axis, rows, reduce, floors=True):
     arg = np.full(result.shape, src.shape[axis])
     for *line, row in np.ndindex(result.shape):
         members = np.flatnonzero(groups[tuple(line)] == row)
-        result[*line, row], position = reduce_terms(values[tuple(line)][members], reduce, src.dtype, floors)
+        result[(*line, row)], position = reduce_terms(values[tuple(line)][members], reduce, src.dtype, floors)
         if position is not None:
-            arg[*line, row] = members[position]
+            arg[(*line, row)] = members[position]
     exact = np.trunc(result).astype(np.int64) if src.dtype.kind in "iu" else result
     return np.moveaxis(exact.astype(src.dtype), -1, axis), np.moveaxis(arg, -1, axis)
 
@@ -34,7 +34,7 @@ def scatter_loops(src, index, axis, rows, reduce, floors=True):
 def rows_of(indptr, edges):
     index = np.full((*indptr.shape[:-1], edges), -1)
     for *batch, row in np.ndindex((*indptr.shape[:-1], indptr.shape[-1] - 1)):
-        index[*batch, indptr[*batch, row] : indptr[*batch, row + 1]] = row
+        index[tuple(batch)][indptr[(*batch, row)] : indptr[(*batch, row + 1)]] = row
     return index
 
 

@@ -79,7 +79,7 @@ def test_an_infinite_scale_stays_out_of_the_weights():
     np.testing.assert_allclose(tilery.compile(tilery.from_onnx(model))(x), x @ weights["w"] * [np.inf, 0.5], 1e-4)
 
 
-@pytest.mark.parametrize(("plane", "pads"), [((16, 16), (1, 1, 1, 1)), ((23, 18), (0, 2, 1, 0)), ((3, 70), (0,) * 4)])
+@pytest.mark.parametrize(("plane", "pads"), [((16, 16), (1, 1, 1, 1)), ((23, 18), (0, 2, 1, 0)), ((6, 70), (0,) * 4)])
 def test_winograd_keeps_its_error_bound(plane, pads):
     x, w = normal((2, 40, *plane)), normal((33, 40, 3, 3))
     model = model_of(f"(float[2,40,{plane[0]},{plane[1]}] x) => (float y) {{ y = Conv<pads={list(pads)}>(x, w) }}", w=w)
@@ -127,3 +127,31 @@ def test_a_schedule_saved_for_an_earlier_import_keeps_the_plans_that_fit():
         schedule = tilery.Schedule.from_json(saved, backend)
     assert [backend.graph.nodes[uid].operator.name for uid in schedule.plans].count("conv2d") == 2
     assert_agrees(model, normal((1, 4, 20)), module=tilery.compile(backend.graph, schedule=schedule))
+
+
+_BILINEAR = '{1} = Resize<mode="linear">({0}, , scales)'
+_GROUP_NORM = "{1} = GroupNormalization<num_groups=4>({0}, gamma, beta)"
+_EXPORTED_GROUP_NORM = """rows = Reshape({0}, grouped)  normal = InstanceNormalization(rows, ones, ones)
+    whole = Reshape(normal, sizes)  {1} = Mul(whole, column)"""
+
+
+@pytest.mark.parametrize(
+    ("nodes", "kernels"),
+    [
+        (_BILINEAR, ["interpolate"]),
+        (_GROUP_NORM, ["group_statistics", "add"]),
+        (_EXPORTED_GROUP_NORM, ["group_statistics", "mul"]),
+    ],
+)
+def test_resize_and_group_norm_take_few_kernels_in_either_layout(nodes, kernels):
+    x, gamma = normal((2, 16, 9, 7)), normal((16,))
+    weights = {"scales": np.float32([1, 1, 2, 1.5]), "gamma": gamma, "beta": gamma + 1, "column": gamma[:, None, None]}
+    weights |= {"grouped": np.array([0, 4, -1]), "sizes": np.array(x.shape), "ones": np.ones(4, "float32")}
+
+    def operators(body):
+        model = model_of(f"(float[2,16,9,7] x) => (float y) {{ {body} }}", 21, w=normal((16, 16, 1, 1)), **weights)
+        return operators_of(assert_agrees(model, x), x)
+
+    assert operators(nodes.format("x", "y")) == kernels
+    between = operators(f"a = Conv(x, w)  {nodes.format('a', 'b')}  y = Conv(b, w)")
+    assert between == ["conv2d", *kernels, "conv2d", "transpose"]

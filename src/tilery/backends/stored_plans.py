@@ -3,6 +3,7 @@
 import json
 import warnings
 from collections.abc import Callable, Mapping
+from functools import partial
 from typing import TypeVar
 
 from tilery.backends.compilation import structure
@@ -37,7 +38,7 @@ def as_tuned(winners: Mapping[str, Winner]) -> dict[str, Tuned]:
 
 
 def stored_plans(graph: Graph, target: Target) -> dict[str, Tuned]:
-    return stored(graph, Conditions.of(target), _kernel_keys, as_tuned) if has_database() else {}
+    return stored(graph, Conditions.of(target), partial(_kernel_keys, target), as_tuned) if has_database() else {}
 
 
 def stored(
@@ -57,13 +58,17 @@ def stored(
         return {}
 
 
-def _kernel_keys(graph: Graph) -> list[str]:
+def _kernel_keys(target: Target, graph: Graph) -> list[str]:
     """The keys that its kernels are tuned under. They are cached: fusing a model takes longer than loading it."""
 
     def listed() -> bytes:
-        return json.dumps(sorted({part.key for part in Partition(graph, {}).parts if part.is_tunable})).encode()
+        return json.dumps(
+            sorted({part.key for part in Partition(graph, {}, machine=target).parts if part.is_tunable})
+        ).encode()
 
-    keys: list[str] = json.loads(cache.cached_bytes(f"kernels of {structure(graph)}", listed))
+    keys: list[str] = json.loads(
+        cache.cached_bytes(f"kernels of {structure(graph)} with {sorted(target.features)}", listed)
+    )
     return keys
 
 
@@ -77,9 +82,13 @@ def tuned_at_hints(graph: Graph, sizes: SizeOptions, target: Target, find: Tuned
         return {}
     if not (found := find(fixed, target)):
         return {}
-    by_form = {_form(part): found[part.key] for part in Partition(fixed, {}).parts if part.key in found}
+    by_form = {_form(part): found[part.key] for part in Partition(fixed, {}, machine=target).parts if part.key in found}
     with sizes.applied_to(graph):
-        return {part.key: by_form[_form(part)] for part in Partition(graph, {}).parts if _form(part) in by_form}
+        return {
+            part.key: by_form[_form(part)]
+            for part in Partition(graph, {}, machine=target).parts
+            if _form(part) in by_form
+        }
 
 
 def _form(part: Part) -> tuple[object, ...]:

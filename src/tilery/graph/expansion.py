@@ -10,6 +10,7 @@ After:   low = min_max(x, only output=0);  high = min_max(x, only output=1)
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Sequence
 from functools import partial
+from typing import Literal
 
 from tilery.graph.builder import Value, constant, isolated
 from tilery.graph.graph import Graph
@@ -19,8 +20,11 @@ from tilery.graph.operator import OnlyOutput, Operator
 from tilery.graph.tuples import GetTupleElement
 from tilery.graph.types import Tensor, members_of
 from tilery.support.keywords import formerly
+from tilery.support.target import Target
 
 Outputs = Value | tuple[Value, ...]
+Machine = Target | Literal["gpu"] | None
+"""What to expand for. None is any CPU, with no instructions of its own."""
 
 
 class ExpandingOperator(Operator, ABC):
@@ -41,6 +45,9 @@ class ExpandingOperator(Operator, ABC):
         takes that graph's constants.
         """
 
+    def cpu_steps(self, target: Target, *operands: Value) -> Outputs | None:
+        return self.steps(*operands)
+
     def gpu_steps(self, *operands: Value) -> Outputs | None:
         return self.steps(*operands)
 
@@ -52,13 +59,13 @@ class ExpandingOperator(Operator, ABC):
         return super().forward(inputs) if outputs is None else values_of(_as_tuple(outputs))
 
 
-def expanded(graph: Graph, kept: Collection[str] = (), *, for_gpu: bool = False) -> Graph:
+def expanded(graph: Graph, kept: Collection[str] = (), machine: Machine = None) -> Graph:
     """The graph with each ExpandingOperator replaced by its steps, unless its uid is in `kept`.
 
     Afterwards only opaque operators have several outputs. The nodes that remain keep their uids.
     """
     if any(map(_may_expand, graph.nodes.values())):
-        given, graph = graph, _decomposed(graph, partial(_steps, kept, for_gpu))
+        given, graph = graph, _decomposed(graph, partial(_steps, kept, machine))
         assert _constants(graph) == _constants(given), "an expansion has changed the constants"
     if any(map(_is_separable, graph.nodes.values())):
         graph = _decomposed(graph, _separate_outputs)
@@ -98,10 +105,14 @@ def _may_expand(node: Node) -> bool:
     return isinstance(node.operator, ExpandingOperator) and node.operator.may_expand(node.sources)
 
 
-def _steps(kept: Collection[str], for_gpu: bool, node: Node, operands: list[Value]) -> Outputs | None:
-    if not isinstance(node.operator, ExpandingOperator) or node.uid in kept:
+def _steps(kept: Collection[str], machine: Machine, node: Node, operands: list[Value]) -> Outputs | None:
+    if not isinstance(operator := node.operator, ExpandingOperator) or node.uid in kept:
         return None
-    if (outputs := (node.operator.gpu_steps if for_gpu else node.operator.steps)(*operands)) is None:
+    if isinstance(machine, Target):
+        outputs = operator.cpu_steps(machine, *operands)
+    else:
+        outputs = operator.gpu_steps(*operands) if machine == "gpu" else operator.steps(*operands)
+    if outputs is None:
         return None
     # Every step takes the node's name, for `explain` and profiles.
     pending: list[Node] = list(_as_tuple(outputs))

@@ -10,7 +10,9 @@ import ast
 import keyword
 from collections.abc import Callable, Iterator, Mapping
 from functools import lru_cache
-from typing import Any, Self
+from typing import Any
+
+from typing_extensions import Self
 
 from tilery.ir import build, linear, visit
 from tilery.ir.expressions import FALSE, TRUE, Const, Expr, Op, Size, Sum, Symbol, plain, symbols_in

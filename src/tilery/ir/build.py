@@ -133,6 +133,17 @@ def all_of(conditions: Iterable[Expr]) -> Expr:
     return reduce(Expr.__and__, [TRUE, *conditions])
 
 
+def conjuncts(condition: Expr) -> list[Expr]:
+    """The inverse of `all_of`."""
+    pending, found = [condition], []
+    while pending:
+        if isinstance(each := pending.pop(), Op) and each.name == "and":
+            pending += each.operands
+        elif each is not TRUE:
+            found.append(each)
+    return found[::-1]
+
+
 def within(indices: Sequence[Expr], shape: Sequence[Size]) -> Expr:
     """The condition that the indices are in bounds."""
     return all_of((position >= 0) & (position < size) for position, size in zip(indices, shape, strict=True))

@@ -58,6 +58,17 @@ def _high_bytes(words: Array) -> Array:
     return np.asarray(high << 16 | low & 0xFFFF).astype(np.int32)
 
 
+def _pair(low: Array, high: Array) -> Array:
+    return np.asarray(high.view(np.uint32) | low.view(np.uint32) >> 16).view(np.float32)
+
+
+def _pair_product(left: Array, right: Array, total: Array) -> Array:
+    words = left.view(np.uint32), right.view(np.uint32)
+    for halves in ([each & 0xFFFF0000 for each in words], [each << 16 for each in words]):
+        total = total + np.multiply(*(np.asarray(half).view(np.float32) for half in halves))
+    return total
+
+
 PRIMITIVES: dict[str, Callable[..., Any]] = {
     "add": np.add,  # integers wrap
     "sub": np.subtract,
@@ -76,6 +87,10 @@ PRIMITIVES: dict[str, Callable[..., Any]] = {
     "pmaddwd": partial(_dot_product, 16, True),
     "pmaddubsw": _byte_pair_sums,
     "psraw8": _high_bytes,
+    "pair": _pair,  # two float32 that are exact in bfloat16, as the low and the high half of one
+    "dot2": _pair_product,  # c + the dot product of two pairs; subnormal numbers may count as zero
+    "vdpbf16ps": _pair_product,
+    "bfdot": _pair_product,
     "min": np.minimum,  # NaN propagates
     "max": np.maximum,
     "neg": np.negative,
@@ -91,6 +106,7 @@ PRIMITIVES: dict[str, Callable[..., Any]] = {
     "eq": np.equal,
     "ne": np.not_equal,
     "select": np.where,
+    "streamed": np.copy,  # as the value of a store, a hint that it may bypass the caches
     "floor": np.floor,
     "ceil": np.ceil,
     **{name: getattr(np, name) for name in ("exp", "exp2", "log", "log2", "sinh", "cosh", "tanh")},

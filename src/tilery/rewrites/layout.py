@@ -24,9 +24,19 @@ def keep_channels_last(node: Value, analysis: Analysis) -> Value | None:
     name, attrs, rank = node.operator.name, dict(node.operator.attrs), len(sizes(node))
     if name == "transpose":
         return transposed(node.sources[0], order_of(node)) if operands(node.sources[0], "transpose") else None
+    if name == "reshape":  # there and back again, as around an exported group norm
+        inner = operands(node.sources[0], "reshape")
+        return inner[0] if inner and inner[0].type == node.type and _is_channels_first(inner[0], rank) else None
+    rank = len(sizes(node.sources[0])) if name == "group_statistics" else rank
     if not any(_is_channels_first(source, rank) and not analysis.is_constant(source) for source in node.sources):
         return None
     to_first, to_last = _to_channels_first(rank), (0, *range(2, rank), 1)
+    if name == "group_statistics" and not attrs["channels_last"] and isinstance(sizes(node)[-1], int):
+        return apply(name, [transposed(node.sources[0], to_last)], attrs | {"channels_last": True}, node.given_name)
+    if name == "interpolate":
+        x, *tables = node.sources
+        attrs["axes"] = [to_first[axis] for axis in attrs["axes"]]
+        return O.transpose(apply(name, [transposed(x, to_last), *tables], attrs, node.given_name), to_first)
     if name in REDUCERS and attrs["axis"] is not None and attrs["keepdims"]:
         attrs["axis"] = [to_first[axis] for axis in attrs["axis"]]
     elif name == "concatenate":

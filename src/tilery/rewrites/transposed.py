@@ -11,10 +11,10 @@ import numpy as np
 import tilery.op as O
 from tilery.graph.builder import Value
 from tilery.graph.node import value_of
+from tilery.graph.ops.fast_convolution import fastest_algorithm
 from tilery.graph.ops.movement import stored
 from tilery.graph.ops.transposed import ConvTranspose
 from tilery.ir.expressions import is_open, plain, static
-from tilery.rewrites import winograd
 from tilery.rewrites.engine import Analysis, likely_sizes, sizes
 
 _FEWEST_FILTERS = 8
@@ -45,6 +45,7 @@ def as_convolution(node: Value, analysis: Analysis, *, uses_winograd: bool) -> V
     if is_depthwise:  # its schedule packs nothing, so a fused transposition would be a gather for each tap
         x, mirrored = stored(x) if x.operator.name == "transpose" else x, stored(mirrored)
     convolution = O.conv2d(x, mirrored, 1, margins, attrs["dilation"], attrs["groups"])
-    is_much_faster = is_depthwise or (uses_winograd and winograd.is_profitable(convolution, analysis))
+    algorithm = fastest_algorithm(convolution) if uses_winograd else None
+    is_much_faster = is_depthwise or (algorithm is not None and algorithm.tile > 2)
     most = _MOST_GROWTH_IF_MUCH_FASTER if is_much_faster else _MOST_GROWTH
     return convolution if math.prod(likely_sizes(node)[1:3]) <= most * math.prod(likely_sizes(x)[1:3]) else None

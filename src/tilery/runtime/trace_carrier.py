@@ -1,8 +1,9 @@
 """With `reuse_output_buffer`, a trace comes back in one buffer with the kernel's last argument."""
 
-from typing import Any, Self
+from typing import Any
 
 import numpy as np
+from typing_extensions import Self
 
 from tilery.arrays.memory import bytes_of
 from tilery.runtime.tensors import NpuTensor

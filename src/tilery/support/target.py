@@ -63,6 +63,15 @@ class Target:
             return "vnni"
         return next((name for name in ("sse2", "i8mm", "dotprod") if name in self.features), None)
 
+    @property
+    def bfloat16_dot_product(self) -> str | None:
+        """Its instruction for dot products of bfloat16 pairs, if it has one."""
+        return "vdpbf16ps" if "avx512bf16" in self.features else "bfdot" if "bf16" in self.features else None
+
+    def without_bfloat16(self) -> "Target":
+        """For a compiler that cannot be made to use those instructions, since pairs are slower without them."""
+        return replace(self, features=self.features - {"avx512bf16", "bf16"})
+
     def lanes(self, dtype: DType) -> int:
         """How many elements one vector register holds, in the type that they are calculated in."""
         return self.vector_bytes // dtype.arithmetic.size
@@ -93,9 +102,10 @@ _AVX = _SSE4 | {"avx"}
 _AVX2 = _AVX | {"avx2", "fma", "f16c", "bmi", "bmi2"}
 _AVX512 = _AVX2 | {"avx512f", "avx512vl", "avx512bw", "avx512dq", "avx512cd"}
 _VNNI = _AVX512 | {"avx512vnni"}
+_BF16 = _VNNI | {"avx512bf16"}
 _NEON = frozenset({"neon"})
 _DOTPROD = _NEON | {"dotprod"}
-_I8MM = _DOTPROD | {"i8mm"}
+_I8MM = _DOTPROD | {"i8mm", "bf16"}
 
 # Architecture, features, L2 cache in KiB, and the LLVM names of such CPUs.
 _FAMILIES = (
@@ -108,9 +118,10 @@ _FAMILIES = (
     ("x86_64", _AVX512, 512, "cannonlake"),
     ("x86_64", _AVX512, 1024, "x86-64-v4 skylake-avx512 skx"),
     ("x86_64", _VNNI, 512, "icelake-client rocketlake"),
-    ("x86_64", _VNNI, 1024, "cascadelake cooperlake znver4 znver5"),
+    ("x86_64", _VNNI, 1024, "cascadelake"),
+    ("x86_64", _BF16, 1024, "cooperlake znver4 znver5"),
     ("x86_64", _VNNI, 1280, "icelake-server tigerlake"),
-    ("x86_64", _VNNI, 2048, "sapphirerapids emeraldrapids graniterapids"),
+    ("x86_64", _BF16, 2048, "sapphirerapids emeraldrapids graniterapids"),
     ("aarch64", _NEON, 256, "cortex-a53 cortex-a57 cortex-a72"),
     ("aarch64", _NEON, 1024, "a64fx"),
     ("aarch64", _DOTPROD, 256, "cortex-a55 cortex-a76 cortex-a78"),

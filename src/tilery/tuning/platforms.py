@@ -76,7 +76,7 @@ class CpuPlatform(Platform):
         return Conditions.of(self.target)
 
     def partition(self, graph: Graph) -> Partition:
-        return Partition(graph, {})
+        return Partition(graph, {}, machine=self.target)
 
     def candidate(self, part: Part, decide: Decider) -> str:
         return plan_text(default_plan(part.kernel, self.target, part.weights, decide))
@@ -115,7 +115,7 @@ class GpuPlatform(Platform):
         return Conditions.of_gpu(self.gpu.model, self.allows_tf32)
 
     def partition(self, graph: Graph) -> Partition:
-        return Partition(graph, {}, for_gpu=True)
+        return Partition(graph, {}, machine="gpu")
 
     def candidate(self, part: Part, decide: Decider) -> str:
         tiling = defaults.decided(part.kernel.resolved, self.gpu.target, decide, allows_tf32=self.allows_tf32)

@@ -170,7 +170,7 @@ class _TuningRun:
         running = [part for part in partition.parts if not part.folds]
         own = {
             *graph.nodes,
-            *expanded(graph, for_gpu=isinstance(platform, GpuPlatform)).nodes,
+            *expanded(graph, machine=partition.machine).nodes,
         }  # not the copies that the partition adds
         tunable = [part for part in running if part.is_tunable and part.kernel.node.uid in own]
         declared = None if space is None else DeclaredSpace(space, tunable)

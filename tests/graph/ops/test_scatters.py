@@ -20,7 +20,7 @@ def by_elements(x, indices, updates, axis, reduction):
     result, indices, updates = (np.moveaxis(each, axis, 0) for each in (x.copy(), indices, updates))
     others = np.indices(indices.shape[1:], sparse=True)
     for index, update in zip(indices, updates, strict=True):
-        result[index, *others] = REDUCTIONS[reduction](result[index, *others], update)
+        result[(index, *others)] = REDUCTIONS[reduction](result[(index, *others)], update)
     return np.moveaxis(result, 0, axis)
 
 

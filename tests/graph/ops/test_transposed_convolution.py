@@ -43,7 +43,7 @@ class Layer:
         whole = function(x, w, None, self.stride, 0, 0, self.groups, self.dilation).numpy()
         whole = np.pad(whole, [(0, 0), (0, 0), *((0, extra) for extra in self.output_padding)])
         kept = [slice(low, size - high) for size, (low, high) in zip(whole.shape[2:], self.padding, strict=True)]
-        return np.moveaxis(whole[:, :, *kept], 1, -1)
+        return np.moveaxis(whole[(..., *kept)], 1, -1)
 
 
 def random_layer(seed, dtype="float32"):

@@ -28,3 +28,17 @@ def test_a_prefetch_names_each_cache_line_of_its_window():
 )
 def test_only_a_loop_around_straight_line_code_is_unrolled(factor, body, loop):
     assert re.search(f"for i in {loop}:", loops_of(f"for i in asc2.range(n, unroll_factor={factor}):\n  {body}"))
+
+
+@pytest.mark.cpu
+@pytest.mark.parametrize("misalignment", [0, 1])
+def test_a_huge_array_is_written_past_the_cache_at_any_alignment(misalignment):
+    kernel = kernel_from("""
+def kernel(x, out, n: int):
+    values = asc2.copy_in(asc2.global_tensor(x, [n]), [asc2.block_idx() * 1024], [1024])
+    asc2.copy_out(values + 1, asc2.global_tensor(out, [n]), [asc2.block_idx() * 1024])
+""")
+    x, whole = np.arange(2500, dtype="f4"), np.zeros(9 << 20, "f4")
+    kernel[3](x, out := whole[misalignment:], len(x))
+    np.testing.assert_array_equal(out[:4096], np.pad(x + 1, (0, 4096 - len(x))))
+    assert re.search("movnt|stnp", kernel.assembly(x, out, len(x)))

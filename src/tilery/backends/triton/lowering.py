@@ -82,7 +82,7 @@ class GpuProgram:
 
 
 def lower_for_gpu(graph: Graph, plans: Mapping[str, Plan], options: GpuOptions) -> GpuProgram:
-    partition = Partition(graph, plans, for_gpu=True)
+    partition = Partition(graph, plans, machine="gpu")
     conditions = {} if graph.is_static else size_conditions(graph, partition.graph)
     lowering = _GraphLowering(partition, plans, options)
     preparation: list[Any] = []

@@ -22,7 +22,7 @@ def stored_choices(graph: Graph, sizes: SizeOptions, gpu: Gpu, allows_tf32: bool
         fixed = graph if graph.is_static else sizes.at_hints(graph)
     except GraphError:  # the default hints need not be legal sizes
         return {}
-    keys = {part.kernel.node.uid: part.key for part in Partition(fixed, {}, for_gpu=True).parts if part.is_tunable}
+    keys = {part.kernel.node.uid: part.key for part in Partition(fixed, {}, machine="gpu").parts if part.is_tunable}
     found = stored(graph, Conditions.of_gpu(gpu.model, allows_tf32), lambda _: sorted({*keys.values()}), as_choices)
     return {uid: found[key] for uid, key in keys.items() if key in found}
 

@@ -12,6 +12,7 @@ FLOAT_INSTRUCTIONS = {"add": "fadd", "sub": "fsub", "mul": "fmul", "div": "fdiv"
 FLOAT_COMPARISONS = {"lt": "olt", "le": "ole", "eq": "oeq", "ne": "une"}
 FLOAT_INTRINSICS = {"fma": "fmuladd", "abs": "fabs", "sqrt": "sqrt", "floor": "floor", "ceil": "ceil"}
 FIELD_BITS = {"vpdpbusd": 8, "usdot": 8, "sdot": 8, "pmaddubsw": 8, "pmaddwd": 16, "psraw8": 16}
+PAIR_PRODUCTS = {"vdpbf16ps": "x86.avx512bf16.dpbf16ps.{bits}", "bfdot": "aarch64.neon.bfdot"}
 
 
 def dot_product_intrinsic(name: str, lanes: int) -> str:

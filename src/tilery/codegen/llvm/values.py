@@ -5,6 +5,7 @@ from contextlib import contextmanager
 
 from tilery.codegen.llvm import syntax
 from tilery.codegen.llvm.libm_fallback import retry_function
+from tilery.codegen.llvm.streaming import STREAMED_BYTES, streaming_store
 from tilery.codegen.llvm.syntax import memory_type, value_type, vector_of
 from tilery.codegen.passes.legalize import saturation
 from tilery.ir import build, linear, visit
@@ -134,6 +135,8 @@ class InstructionBuilder:
         name, lanes, first = node.name, node.lanes, node.operands[0]
         if name in ("cast", "bitcast"):
             return self._cast(node)
+        if name == "streamed":
+            return self.of(first, lanes)
         if name == "select":
             arms = ", ".join(self.typed(arm, lanes) for arm in node.operands[1:])
             return self.emit(f"select {self.typed(first)}, {arms}")
@@ -142,6 +145,11 @@ class InstructionBuilder:
         plain, arguments = f"{kind} {', '.join(operands)}", ", ".join(f"{kind} {value}" for value in operands)
         if name in syntax.FIELD_BITS:
             return self._on_fields(name, operands, lanes)
+        if name in syntax.PAIR_PRODUCTS:
+            halves = vector_of("bfloat", 2 * lanes)
+            left, right = (f"{halves} {self.emit(f'bitcast {kind} {each} to {halves}')}" for each in operands[:2])
+            intrinsic = syntax.PAIR_PRODUCTS[name].format(bits=32 * lanes)
+            return self.emit(f"call {kind} @llvm.{intrinsic}({kind} {operands[2]}, {left}, {right})")
         if name in RETRIES:
             symbol, texts = retry_function(RETRIES[name], node.dtype, lanes, len(operands) - 1)
             self._helpers.update(dict.fromkeys(texts))
@@ -241,9 +249,12 @@ class InstructionBuilder:
         lanes, align = node.lanes, node.dtype.size
         kind = memory_type(node.dtype, lanes)
         pointer, dense = self._pointer(node.buffer, node.indices[0], lanes)
+        # Even with every lane masked, a load from an unmapped page takes hundreds of cycles.
+        uniform = [each for each in build.conjuncts(node.mask) if each.lanes == 1]
+        is_wanted = node.mask if node.mask.lanes == 1 else build.all_of(uniform)
+        if dense and is_wanted is not TRUE:
+            pointer = self.emit(f"select {self.typed(is_wanted)}, ptr {pointer}, ptr @zeros")
         if dense and node.mask.lanes == 1:
-            if node.mask is not TRUE:
-                pointer = self.emit(f"select {self.typed(node.mask)}, ptr {pointer}, ptr @zeros")
             value = self.emit(f"load {kind}, ptr {pointer}, align {align}")
         else:
             how = "load(ptr" if dense else f"gather(<{lanes} x ptr>"
@@ -257,7 +268,12 @@ class InstructionBuilder:
         if dtype is BOOL:
             value = self.emit(f"zext {value_type(BOOL, lanes)} {value} to {kind}")
         pointer, dense = self._pointer(store.buffer, store.indices[0], lanes)
-        if dense and store.mask is TRUE:
+        is_streamed = isinstance(store.value, Op) and store.value.name == "streamed"
+        if dense and store.mask is TRUE and is_streamed and lanes * dtype.size % STREAMED_BYTES == 0:
+            symbol, text = streaming_store(kind, dtype.size)
+            self._helpers[text] = None
+            self.do(f"call void {symbol}({kind} {value}, ptr {pointer})")
+        elif dense and store.mask is TRUE:
             if lanes > 1 and dtype.size >= 4 and _is_conditional_update(store):
                 value = self._behind_fence(value, dtype, lanes)
             self.do(f"store {kind} {value}, ptr {pointer}, align {dtype.size}")

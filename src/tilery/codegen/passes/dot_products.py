@@ -1,19 +1,22 @@
-"""Instruction selection for dot products of bytes. Every form is exact.
+"""Instruction selection for dot products of bytes, which are exact in every form, and of bfloat16 pairs.
 
 Before:  dot4(a, b, c)
 After:   vpdpbusd(a, b, c)                                         with VNNI
          c + pmaddwd(even bytes of each) + pmaddwd(odd bytes)      on other x86-64 CPUs
+
+Before:  dot2(a, b, c)
+After:   vdpbf16ps(a, b, c) or bfdot(a, b, c)
 
 `pmaddubsw` takes fewer instructions, but it saturates: 255 × 127 twice does not fit its 16 bits. It is used only where
 the unsigned bytes are masked to 4 bits.
 """
 
 from tilery.ir import visit
-from tilery.ir.build import cast, const, op
+from tilery.ir.build import bitcast, cast, const, op
 from tilery.ir.expressions import Expr, Lanes, Op
 from tilery.ir.semantics import LOW_NIBBLES
 from tilery.ir.statements import Block
-from tilery.support.dtypes import INT32
+from tilery.support.dtypes import FLOAT32, INT32, UINT32
 from tilery.support.target import Target
 
 _EVEN_BYTES, _SIGN_BITS, _PAIR_OF_ONES = 0x00FF00FF, 0x80808080 - (1 << 32), 0x00010001
@@ -23,19 +26,32 @@ def select_dot_products(block: Block, target: Target | None) -> Block:
     """Without a target they become plain arithmetic."""
 
     def selected(node: Expr) -> Expr:
-        if not isinstance(node, Op) or node.name != "dot4":
+        if isinstance(node, Op) and node.name == "pair":
+            low, high = (bitcast(half, UINT32) for half in node.operands)
+            return bitcast(high | low >> 16, FLOAT32)
+        if not isinstance(node, Op) or node.name not in ("dot2", "dot4"):
             return node
         a, b, total = node.operands
         fills_a_register = target is not None and 4 <= node.lanes <= target.integer_vector_bytes // 4
         if target is None or not fills_a_register or node.lanes.bit_count() > 1 or max(a.lanes, b.lanes) == 1:
-            return _by_bytes(a, b, total)
-        return _by_instructions(a, b, total, target)
+            return _by_bytes(a, b, total) if node.name == "dot4" else _by_halves(a, b, total)
+        if node.name == "dot4":
+            return _by_instructions(a, b, total, target)
+        instruction = target.bfloat16_dot_product
+        return op(instruction, a, b, total) if instruction else _by_halves(a, b, total)
 
     return visit.rewrite_expressions(block, visit.Rewriter(selected))
 
 
 def _by_bytes(a: Expr, b: Expr, total: Expr) -> Expr:
     return sum(((a >> shift & 0xFF) * (b << 24 - shift >> 24) for shift in range(0, 32, 8)), total)
+
+
+def _by_halves(a: Expr, b: Expr, total: Expr) -> Expr:
+    words = bitcast(a, UINT32), bitcast(b, UINT32)
+    for halves in ([each & 0xFFFF0000 for each in words], [each << 16 for each in words]):
+        total = op("fma", *(bitcast(half, FLOAT32) for half in halves), total)
+    return total
 
 
 def _by_instructions(a: Expr, b: Expr, total: Expr, target: Target) -> Expr:

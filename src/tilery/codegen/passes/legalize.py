@@ -30,6 +30,8 @@ def _expand(node: Expr) -> Expr:
     if not isinstance(node, Op) or node.name == "select":
         return node
     first = node.operands[0]
+    if node.name == "streamed":
+        return first
     if node.name == "cast":
         return _cast(first, node.dtype)
     if node.name == "abs" and not first.dtype.is_float:

@@ -17,7 +17,8 @@ Read `movement` first, for the shape of an operator, and then:
 - `loops`, `iteration`, `batch_blocks`: loops over a body of operators;
 - `gradients`: composites for backward passes;
 - `random_numbers`: a counter-based generator, and distributions;
-- `transposed`, `polyphase`, `winograd`: the transposed convolution, and Winograd's transforms.
+- `transposed`, `polyphase`: the transposed convolution;
+- `winograd`, `fast_convolution`: Winograd's transforms, and the convolution that is made of them.
 
 `checks`, `composition` and `layouts` are shared helpers. The package may import `graph`, `ir` and `support`.
 """

@@ -58,10 +58,10 @@ def _block_matmul() -> Operator:
         words = [b[k, word, j] for word in range(static(b.shape[1]))]
         if len(words) < _STEPS:
             words = [half & LOW_NIBBLES for word in words for half in (word, word >> 4)]
-        total = sums[*rows, k] * -zeros[0][k, j] if zeros else sums[*rows, k]
+        total = sums[(*rows, k)] * -zeros[0][k, j] if zeros else sums[(*rows, k)]
         for step, word in enumerate(words):
-            total = op("dot4", word, a[*rows, _STEPS * k + step], total)
-        return Compute.of([*rows, j, k], cast(total, FLOAT32) * (a_scales[*rows, k] * b_scales[k, j]), Reducer.SUM)
+            total = op("dot4", word, a[(*rows, _STEPS * k + step)], total)
+        return Compute.of([*rows, j, k], cast(total, FLOAT32) * (a_scales[(*rows, k)] * b_scales[k, j]), Reducer.SUM)
 
     return Operator("block_matmul", {}, define)
 

@@ -9,6 +9,7 @@ from functools import wraps
 from typing import Any, ParamSpec, TypeVar
 
 from tilery.graph.builder import Value, apply, constant
+from tilery.graph.host_operators import varies
 from tilery.graph.node import Node
 from tilery.graph.operator import Operator, make_operator
 from tilery.graph.ops import checks
@@ -57,6 +58,17 @@ def shape_of(x: Value) -> tuple[Any, ...]:
 
 def dtype_of(x: Value) -> DType:
     return as_dtype(x.dtype)
+
+
+def is_constant(x: Node) -> bool:
+    """Whether it depends on no input of the graph and on no open size."""
+    pending, seen = [x], {x}
+    while pending:
+        if varies(node := pending.pop()):
+            return False
+        pending += (fresh := set(node.sources) - seen)
+        seen |= fresh
+    return True
 
 
 def axes_of(x: Value, axes: Any, what: str = "axis") -> list[int]:

@@ -22,7 +22,7 @@ from tilery.ir.build import cast, reindex
 from tilery.ir.compute.definition import Axis, Compute, Reducer, axes_over, dot_product, volume
 from tilery.ir.expressions import Buffer, Expr, Size
 from tilery.ir.hints import estimate
-from tilery.support.dtypes import BOOL, INT32, promote
+from tilery.support.dtypes import BOOL, FLOAT32, INT32, promote
 from tilery.support.errors import GraphError, brief
 
 MAX_EINSUM_OPERANDS = 16
@@ -34,11 +34,11 @@ _MIN_SPEEDUP = 2
 def contraction(axes: Sequence[Axis], factors: Sequence[Expr], words: bool = False) -> Compute:
     """Sums the product of the factors. Narrow floats accumulate in float32, and 8-bit integers in int32.
 
-    With `words` the two factors hold four bytes each; see `integer_products`.
+    With `words` the two factors are as `words.py` makes them.
     """
     if words:
-        if any(factor.dtype is not INT32 for factor in factors):
-            raise GraphError("words are int32")
+        if {factor.dtype for factor in factors} not in ({INT32}, {FLOAT32}):
+            raise GraphError("words are both int32 or both float32")
         return Compute.of(axes, dot_product(*factors), Reducer.SUM)
     dtype = reduce(promote, [factor.dtype for factor in factors])
     if dtype is BOOL:
@@ -61,8 +61,8 @@ def _matmul(words: Any = False) -> Operator:
         i = [Axis("i", a.shape[-2])] if len(a.shape) > 1 else []
         j = [Axis("j", b.shape[-1])] if len(b.shape) > 1 else []
         k = Axis("k", checks.simplest(a.shape[-1], b.shape[-2:][0]), reduces=True)
-        left = a[*checks.broadcast_indices(batch, a.shape[:-2]), *i, k]
-        right = b[*checks.broadcast_indices(batch, b.shape[:-2]), k, *j]
+        left = a[(*checks.broadcast_indices(batch, a.shape[:-2]), *i, k)]
+        right = b[(*checks.broadcast_indices(batch, b.shape[:-2]), k, *j)]
         return contraction([*batch, *i, *j, k], [left, right], bool(words))
 
     return Product("matmul", {"words": True} if words else {}, define)
@@ -77,7 +77,7 @@ def _flat_matmul() -> Operator:
         if min(len(a.shape), len(b.shape)) < 2 or checks.differ(depth, other_depth):
             raise GraphError(f"the operands must flatten to [i, k] and [k, j], got {shape_text(a)} and {shape_text(b)}")
         i, j, k = Axis("i", a.shape[0]), Axis("j", b.shape[-1]), Axis("k", depth, reduces=True)
-        left, right = a[i, *reindex([k], [depth], a.shape[1:])], b[*reindex([k], [depth], b.shape[:-1]), j]
+        left, right = a[(i, *reindex([k], [depth], a.shape[1:]))], b[(*reindex([k], [depth], b.shape[:-1]), j)]
         return contraction([i, j, k], [left, right])
 
     return Operator("flat_matmul", {}, define)

@@ -121,7 +121,7 @@ def _repeat_blocks(axis: Any, block_size: Any, extents: Any) -> Operator:
         if checks.differ(x.shape[own], (size_of(length) + block - 1) // block):
             raise GraphError(f"{length} entries in blocks of {block} do not fit the shape {checks.shape_text(x)}")
         axes = axes_over([*x.shape[:own], size_of(length), *x.shape[own + 1 :]])
-        return Compute.of(axes, x[*axes[:own], axes[own] // block, *axes[own + 1 :]])
+        return Compute.of(axes, x[(*axes[:own], axes[own] // block, *axes[own + 1 :])])
 
     return Operator("repeat_blocks", {"axis": place, "block_size": block, "extents": (length,)}, define)
 
@@ -138,7 +138,7 @@ def _unpack_nibbles() -> Operator:
     def define(x: Buffer) -> Compute:
         _check_bytes(x)
         *others, last = axes = axes_over([*x.shape[:-1], 2 * x.shape[-1]])
-        return Compute.of(axes, (x[*others, last // 2] << cast(4 - last % 2 * 4, x.dtype)) >> 4)
+        return Compute.of(axes, (x[(*others, last // 2)] << cast(4 - last % 2 * 4, x.dtype)) >> 4)
 
     return Operator("unpack_nibbles", {}, define)
 
@@ -150,7 +150,7 @@ def _pack_nibbles() -> Operator:
         if checks.differ(x.shape[-1] % 2, 0):
             raise GraphError(f"two 4-bit integers share a byte, so the last axis must be even; got {x.shape[-1]}")
         *others, last = axes = axes_over([*x.shape[:-1], x.shape[-1] // 2])
-        return Compute.of(axes, x[*others, 2 * last] & 15 | x[*others, 2 * last + 1] << 4)
+        return Compute.of(axes, x[(*others, 2 * last)] & 15 | x[(*others, 2 * last + 1)] << 4)
 
     operator = Operator("pack_nibbles", {}, define)
     operator.is_fusion_barrier = True

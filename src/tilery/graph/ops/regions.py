@@ -88,7 +88,7 @@ class _RoiAlign(LoopOperator):
             is_inside = np.outer(row_weights >= 0, column_weights >= 0)[..., None]
             terms = np.where(is_inside, x[images[region]][np.ix_(rows, columns)] * weights, 0)
             if terms.size:
-                result[region, *place] = terms.max((0, 1)) if self._is_max else terms.sum((0, 1)) / (down * across)
+                result[(region, *place)] = terms.max((0, 1)) if self._is_max else terms.sum((0, 1)) / (down * across)
         return [Tensor(result)]
 
     def _taps(self, ends: Array, number: int, bins: int, size: int) -> tuple[int, Array, Array]:

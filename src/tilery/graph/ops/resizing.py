@@ -1,6 +1,6 @@
 """Resizing by nearest, linear or cubic interpolation, with the options of ONNX's Resize.
 
-It is separable, so it takes one axis at a time. Each result is a weighted sum of a few *taps*, which are neighbouring
+Each result is a weighted sum of a few *taps*, which are neighbouring
 entries of the input. Their indices and weights are lookup tables. Coordinates are exact fractions: in floating point,
 a tie between two entries would fall to either side.
 """
@@ -12,12 +12,11 @@ from typing import Any
 import numpy as np
 
 from tilery.graph.builder import Value, apply
-from tilery.graph.conditions import assume
-from tilery.graph.operator import register
+from tilery.graph.conditions import assume, holds
+from tilery.graph.operator import Operator, register
 from tilery.graph.ops import checks
 from tilery.graph.ops.composition import (
     LookupTable,
-    along,
     axes_of,
     composite,
     dtype_of,
@@ -29,12 +28,11 @@ from tilery.graph.ops.composition import (
     with_dtype,
     with_shape,
 )
-from tilery.graph.ops.elementwise import add
 from tilery.graph.ops.reduction import sum_
 from tilery.graph.sizes import Dimension, dimension_of, larger, size_of
 from tilery.ir import build
-from tilery.ir.compute.definition import Axis, Compute
-from tilery.ir.expressions import TRUE, Expr, Size
+from tilery.ir.compute.definition import Axis, Compute, axes_over
+from tilery.ir.expressions import TRUE, Buffer, Expr, Size
 from tilery.support.dtypes import FLOAT32, FLOAT64, INDEX, INT64, MAX_ELEMENTS, as_dtype
 from tilery.support.errors import GraphError, brief
 from tilery.support.forks import import_module
@@ -106,8 +104,9 @@ class _Coordinates:
         if scale is not None:
             assume(build.op("eq", build.cast(build.cast(self.size, FLOAT32) * scale, INDEX), count))
 
-    def clamped(self, index: Expr) -> Expr:
-        return build.op("max", build.op("min", index, self.size - 1), 0)
+
+def _clamped(index: Expr, size: Size) -> Expr:
+    return build.op("max", build.op("min", index, build.index(size) - 1), 0)
 
 
 def _transformed(transformation: str, i: Axis, size: Expr, up: Expr, down: Expr) -> tuple[Expr, Expr]:
@@ -137,7 +136,7 @@ def _resize_indices(extents: Any, scale: Any, transformation: Any, rounding: Any
         where.assume_sizes_fit()
         rounded = {name: rule(where.numerator, where.denominator) for name, rule in _ROUNDINGS.items()}
         rounded["simple"] = build.select(where.is_shrinking, rounded["ceil"], rounded["floor"])
-        return Compute.of([where.axis], build.cast(where.clamped(rounded[rounding] + offset), INT64))
+        return Compute.of([where.axis], build.cast(_clamped(rounded[rounding] + offset, where.size), INT64))
 
     return LookupTable("resize_indices", where.attrs | {"rounding": rounding, "tap": offset}, define)
 
@@ -187,7 +186,7 @@ def _resize_filter(
         tap = Axis("j", 2 * reach)
         index = where.numerator // where.denominator + tap + 1 - reach
         if element is INT64:
-            return Compute.of([where.axis, tap], build.cast(where.clamped(index), INT64))
+            return Compute.of([where.axis, tap], build.cast(_clamped(index, where.size), INT64))
         gap, denominator, up, down = (
             build.cast(each, FLOAT64)
             for each in (index * where.denominator - where.numerator, where.denominator, where.up, stretched)
@@ -206,6 +205,43 @@ def cubic_kernel(distance: Expr, a: float) -> Expr:
     near = ((a + 2) * distance - (a + 3)) * (distance * distance) + 1
     far = ((distance - 5) * distance + 8) * distance * a - 4 * a
     return build.select(distance <= 1, near, far)
+
+
+@register("interpolate")
+def _interpolate(axes: Any, taps: Any) -> Operator:
+    """After x come the tables of each axis: for each tap its indices and then, if there are several, its weights."""
+    given, count = checks.integers(axes, "axes"), checks.integer(taps, "taps", 1)
+    per_axis = 1 if count == 1 else 2 * count
+
+    def define(x: Buffer, *tables: Buffer) -> Compute:
+        places = checks.positions(given, x)
+        own = {place: tables[number * per_axis :][:per_axis] for number, place in enumerate(places)}
+        if len(tables) != per_axis * len(places) or not all(_are_tables(each, count, x) for each in own.values()):
+            raise GraphError(f"each axis needs {per_axis} vectors of one length: int64 indices, and {x.dtype} weights")
+        loops = axes_over([own[place][0].shape[0] if place in own else size for place, size in enumerate(x.shape)])
+
+        def sample(at: list[Expr], remaining: Sequence[int]) -> Expr:
+            if not remaining:
+                return x[tuple(at)]
+            *earlier, place = remaining
+            entries = [table[loops[place]] for table in own[place]]
+            # Clamping keeps the tables of a graph file within the tensor, and is cheaper than a mask.
+            indices = [_clamped(build.cast(entry, INDEX), x.shape[place]) for entry in entries[:count]]
+            samples = [sample([*at[:place], index, *at[place + 1 :]], earlier) for index in indices]
+            return samples[0] if count == 1 else reduce(Expr.__add__, map(Expr.__mul__, samples, entries[count:]))
+
+        for place in places:
+            if not holds((build.index(x.shape[place]) > 0) | (build.index(loops[place].extent) <= 0)):
+                raise GraphError("an empty axis has nothing to interpolate")
+        return Compute.of(loops, sample(list(loops), places))
+
+    return Operator("interpolate", {"axes": given, "taps": count}, define)
+
+
+def _are_tables(tables: Sequence[Buffer], taps: int, x: Buffer) -> bool:
+    dtypes = [INT64 if number < taps else x.dtype for number in range(len(tables))]
+    alike = all(len(each.shape) == 1 and not checks.differ(each.shape[0], tables[0].shape[0]) for each in tables)
+    return alike and [each.dtype for each in tables] == dtypes
 
 
 def _common_scale(lengths: Sequence[Dimension], sizes: Sequence[Dimension], policy: str) -> tuple[Any, Any]:
@@ -273,14 +309,12 @@ def resize(
     result = x if mode == "nearest" else widened(x)
     filter_attrs = {"cubic_coeff_a": cubic_coeff_a if mode == "cubic" else None, "exclude_outside": exclude_outside}
 
-    def tapped(axis: int, attrs: dict[str, Any], tap: int) -> Value:
+    def tables(attrs: dict[str, Any]) -> list[Value]:
+        """For each tap its indices, and then for each its weights."""
         rounding = nearest_mode if mode == "nearest" else "floor"
-        indices = lookup_table("resize_indices", attrs | {"rounding": rounding, "tap": tap})
-        entries = apply("take", [result, indices], {"axis": axis}, None)
-        if mode == "nearest":
-            return entries
-        weights = lookup_table("resize_weights", attrs | filter_attrs | {"dtype": result.dtype, "tap": tap})
-        return entries * along(weights, axis, rank)  # type: ignore[no-any-return]
+        indices = [lookup_table("resize_indices", attrs | {"rounding": rounding, "tap": tap}) for tap in taps]
+        weight_attrs = attrs | filter_attrs | {"dtype": result.dtype}
+        return indices + [lookup_table("resize_weights", weight_attrs | {"tap": tap}) for tap in taps if len(taps) > 1]
 
     def filtered(axis: int, attrs: dict[str, Any]) -> Value:
         indices, weights = (
@@ -291,8 +325,13 @@ def resize(
 
     is_filtered = checks.flag(antialias, "antialias") and mode != "nearest"
     targets = _targets([shape_of(x)[axis] for axis in chosen], sizes, scales, policy)
-    for axis, target in zip(chosen, targets, strict=True):
-        if target is not None:
-            attrs = target | {"transformation": coordinate_transformation_mode}
-            result = filtered(axis, attrs) if is_filtered else reduce(add, [tapped(axis, attrs, tap) for tap in taps])
+    pairs = zip(chosen, targets, strict=True)
+    changes = [(axis, each | {"transformation": coordinate_transformation_mode}) for axis, each in pairs if each]
+    while changes and not is_filtered:
+        count = 1 if mode == "cubic" else 3  # a result of one kernel reads the product of its axes' taps
+        together, changes = changes[:count], changes[count:]
+        operands = [result, *(table for _, attrs in together for table in tables(attrs))]
+        result = apply("interpolate", operands, {"axes": [axis for axis, _ in together], "taps": len(taps)})
+    for axis, attrs in changes:
+        result = filtered(axis, attrs)
     return named(with_dtype(result, dtype_of(x)), name, x)

@@ -83,7 +83,7 @@ def _grid_taps(extents: Any, mode: Any, padding_mode: Any, align_corners: Any, p
         image, tap, *samples = axes = axes_over([grid.shape[0], len(taps) ** len(sizes), *grid.shape[2:]])
         offset, weights, is_inside = build.const(0, INT32), [], build.const(True, BOOL)
         for axis, (length, step) in enumerate(zip(lengths, build.unravel(tap, [len(taps)] * len(sizes)), strict=True)):
-            size, shifted = build.cast(length, grid.dtype), grid[image, len(sizes) - 1 - axis, *samples] + 1
+            size, shifted = build.cast(length, grid.dtype), grid[(image, len(sizes) - 1 - axis, *samples)] + 1
             place = shifted / 2 * (size - 1) if is_aligned else (shifted * size - 1) / 2
             place = build.op("max", build.op("min", place, _FAR), -_FAR)
             base = formulas.round_half_even(place) if mode == "nearest" else build.op("floor", place)
@@ -119,7 +119,7 @@ def _sum_of_taps(channels_last: Any) -> Operator:
             return [batch, *places, channel] if is_last else [batch, channel, *places]
 
         def pixel(tap: int) -> Expr:
-            offset = offsets[batch, tap, *samples]
+            offset = offsets[(batch, tap, *samples)]
             places = build.unravel(build.cast(offset, INDEX), sizes)
             return build.load(x, arranged(places), (offset >= 0) & (offset < count))
 
@@ -127,7 +127,7 @@ def _sum_of_taps(channels_last: Any) -> Operator:
             return Compute.of(arranged(samples), pixel(0))
         total = build.const(0, weights.dtype)
         for tap in range(static(offsets.shape[1])):
-            total = build.op("fma", build.cast(pixel(tap), weights.dtype), weights[batch, tap, *samples], total)
+            total = build.op("fma", build.cast(pixel(tap), weights.dtype), weights[(batch, tap, *samples)], total)
         return Compute.of(arranged(samples), build.cast(total, x.dtype))
 
     return Operator("sum_of_taps", {"channels_last": is_last}, define)

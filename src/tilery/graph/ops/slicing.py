@@ -139,7 +139,7 @@ def _narrow(axis: Any, start: Any, step: Any, extents: Any) -> Operator:
     def define(x: Buffer) -> Compute:
         place, first = _span(x, **attrs, count=size_of(count))
         axes = axes_over([*x.shape[:place], size_of(count), *x.shape[place + 1 :]])
-        return Compute.of(axes, x[*axes[:place], axes[place] * step + first, *axes[place + 1 :]])
+        return Compute.of(axes, x[(*axes[:place], axes[place] * step + first, *axes[place + 1 :])])
 
     return Operator("narrow", attrs | {"extents": (count,)}, define)
 

@@ -9,7 +9,7 @@ from dataclasses import replace
 from functools import partial, reduce
 from typing import Any, NamedTuple
 
-from tilery.graph.builder import Value, apply
+from tilery.graph.builder import Value, apply, isolated
 from tilery.graph.conditions import holds
 from tilery.graph.operator import Operator, register
 from tilery.graph.ops import checks
@@ -28,6 +28,7 @@ from tilery.graph.ops.composition import (
     with_shape,
 )
 from tilery.graph.ops.contraction import contraction
+from tilery.graph.ops.fast_convolution import by_winograd
 from tilery.graph.ops.integer_products import Product
 from tilery.graph.ops.padding import as_padding, margins_of, padded_read, plane_padding
 from tilery.graph.ops.reduction import reduction
@@ -149,7 +150,7 @@ def _convolution(x: Buffer, w: Buffer, options: _WindowOptions, groups: int, wor
     f, c = Axis("f", filters), Axis("c", channels, reduces=True)
     channel = c if groups == 1 else f // (filters // groups) * channels + c
     value = padded_read(x, [*pixel, channel], build.const(0, x.dtype))
-    return contraction([*places, f, *taps, c], [value, w[*taps, c, f]], bool(words))
+    return contraction([*places, f, *taps, c], [value, w[(*taps, c, f)]], bool(words))
 
 
 @register("conv")
@@ -356,9 +357,21 @@ def conv2d(
     groups: int = 1,
     *,
     name: str | None = None,
+    winograd: bool = False,
 ) -> Value:
-    """The 2-D convolution: an NHWC input and RSCF weights give NHWF. `padding` has `pad2d`'s forms."""
-    return apply("conv2d", [x, w], {"stride": stride, "padding": padding, "dilation": dilation, "groups": groups}, name)
+    """The 2-D convolution: an NHWC input and RSCF weights give NHWF. `padding` has `pad2d`'s forms.
+
+    With `winograd`, 3×3 constant weights use Winograd's algorithm where that is faster, as in an imported model.
+    It rounds a little more, and is several nodes.
+    """
+    attrs = {"stride": stride, "padding": padding, "dilation": dilation, "groups": groups}
+    if checks.flag(winograd, "conv2d: winograd"):
+        x, w = typed(x), typed(w)
+        with isolated():
+            direct = apply("conv2d", [x, w], attrs)
+        if (faster := by_winograd(direct)) is not None:
+            return named(faster, name)
+    return apply("conv2d", [x, w], attrs, name)
 
 
 def max_pool2d(x: Any, kernel_size: Any, stride: Any = None, padding: Any = 0, *, name: str | None = None) -> Value:

@@ -90,4 +90,4 @@ def _indices(node: Expr) -> set[Axis | Symbol]:
 
 
 _COSTS = dict.fromkeys([*TRANSCENDENTALS, "pow", "fmod"], 25)
-_COSTS |= {"cast": 0, "select": 0, "exp": 20, "erf": 30, "gelu": 22, "div": 4, "sqrt": 4}
+_COSTS |= {"cast": 0, "select": 0, "pair": 0, "exp": 20, "erf": 30, "gelu": 22, "div": 4, "sqrt": 4}

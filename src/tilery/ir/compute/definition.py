@@ -11,7 +11,7 @@ from enum import Enum
 
 from tilery.ir import build, visit
 from tilery.ir.expressions import TRUE, Buffer, Expr, Load, Op, Size, Var, plain, product, symbols_in
-from tilery.support.dtypes import MAX_ELEMENTS, DType
+from tilery.support.dtypes import FLOAT32, MAX_ELEMENTS, DType
 from tilery.support.forks import cached_property
 
 Reader = Callable[[tuple[Expr, ...]], Expr]
@@ -39,13 +39,18 @@ def axes_over(shape: Sequence[Size], names: Sequence[str] | None = None) -> tupl
     return tuple(Axis(name, size) for name, size in zip(names or axis_names(len(shape)), shape, strict=True))
 
 
-def dot_product(unsigned: Expr, signed: Expr) -> Expr:
-    """The dot product of two int32 *words*, each of which holds four 8-bit integers."""
-    return build.op("dot4", unsigned, signed, 0)
+def bfloat16_pair(low: Expr, high: Expr) -> Expr:
+    """A float32 *word* whose halves are these two bfloat16 numbers."""
+    return build.op("pair", build.cast(low, FLOAT32), build.cast(high, FLOAT32))
+
+
+def dot_product(left: Expr, right: Expr) -> Expr:
+    """The dot product of two words: int32 ones hold four unsigned and four signed bytes, and float32 ones pairs."""
+    return build.op("dot2" if left.dtype.is_float else "dot4", left, right, 0)
 
 
 def is_dot_product(value: Expr) -> bool:
-    return isinstance(value, Op) and value.name == "dot4" and value is dot_product(*value.operands[:2])
+    return isinstance(value, Op) and value.name in ("dot2", "dot4") and value is dot_product(*value.operands[:2])
 
 
 class Reducer(Enum):
@@ -64,8 +69,8 @@ class Reducer(Enum):
         """Adds one term to a partial result. A float sum of products uses a fused multiply-add."""
         if self is Reducer.SUM and value.dtype.is_float and isinstance(value, Op) and value.name == "mul":
             return build.op("fma", *value.operands, partial)
-        if self is Reducer.SUM and is_dot_product(value):
-            return build.op("dot4", *value.operands[:2], partial)
+        if self is Reducer.SUM and isinstance(value, Op) and is_dot_product(value):
+            return build.op(value.name, *value.operands[:2], partial)
         return build.op(self.value, partial, value)
 
 

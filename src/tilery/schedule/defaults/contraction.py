@@ -250,6 +250,16 @@ class _ContractionSchedule:
         self._prefetch_vectors(terms[-1], sliver, walks_deep=summed[-1] is self._k_axis)
         if self._decide("prefetch results", False, YES_OR_NO):
             sketch.prefetch_at(middle[-1], None)
+        for number, operand in enumerate(shape.broadcast if row_steps else ()):
+            if self._decide(f"prefetch rows {number}", self._has_scattered_rows(operand), YES_OR_NO):
+                sketch.prefetch_at(middle[-1], operand.position, 1, row_steps[-1], 2)
+
+    def _has_scattered_rows(self, operand: OperandAccess) -> bool:
+        """Whether A comes from beyond L2 in short rows that are pages apart, which no hardware prefetcher follows."""
+        sketch, row_bytes = self._sketch, self._terms * self._sketch.element_bytes
+        stride = min((step or 0 for step in operand.strides(self._shape.rows[-1])), default=0) * sketch.element_bytes
+        is_scattered = row_bytes <= KIB and stride >= 4 * KIB and self._rows * stride > 4 * sketch.target.l2_bytes
+        return is_scattered and not (operand.slides or self._slivers_outside or self._needs_packing(operand))
 
     def _task_grid(self, threads: int) -> TaskGrid:
         sketch, shape = self._sketch, self._shape
@@ -337,6 +347,8 @@ class _ContractionSchedule:
         elif self._narrow_parts and feed is _Feed.WEIGHTS and not self._widens_panels:
             weight_bytes = sum(part.nbytes for part in self._narrow_parts) / self._vector_bytes * sketch.element_bytes
             ahead = 1 << int(math.log2(_STREAM_PREFETCH_BYTES / (weight_bytes * self._width)))
+        elif self._prefetches_weights and self._rows <= _FEW_ROWS and walks_deep:  # they are used as fast as they come
+            ahead = 8 * KIB // (self._width * sketch.element_bytes)
         elif feed in (_Feed.WALKED, _Feed.PANEL, _Feed.WEIGHTS) and walks_deep:
             ahead = (6 if feed is _Feed.WALKED else 8) * (self._vector_bytes > sketch.target.l1_bytes)
         if ahead := self._decide("prefetch", ahead, PREFETCH_DISTANCES):

@@ -7,12 +7,14 @@ from collections.abc import Sequence
 from tilery.ir import visit
 from tilery.ir.compute import access
 from tilery.ir.compute.definition import Axis
-from tilery.ir.expressions import Const, Expr, Op
+from tilery.ir.expressions import Const, Expr, Load, Op
 from tilery.schedule.defaults.decisions import YES_OR_NO
 from tilery.schedule.defaults.register_blocking import rows_without_conflict
-from tilery.schedule.defaults.sketch import Sketch, count, size
+from tilery.schedule.defaults.sketch import Sketch, count, even_block, size
 
 _MOST_CASES = 36
+_MANY_GATHERS = 4
+"""A vector gather takes longer for each element than a scalar load. With this many, vectors no longer pay."""
 _TRANSPOSED_BLOCK = 64
 """The side of a transposition's cache block, which keeps both the lines read and those written in cache."""
 
@@ -24,6 +26,10 @@ def schedule(sketch: Sketch) -> None:
     cycles = count(sketch.parallel) / min(lanes, size(last)) * (4 + cost / 2)
     if choices := _selector_axes(value, sketch.parallel[:-1]):
         _schedule_unrolled_selectors(sketch, choices)
+        return
+    gathers = [load for load in visit.loads(value) if any(last in each.reads for each in visit.loads(load.offset))]
+    if len(gathers) >= _MANY_GATHERS and sketch.decide("scalar", True, YES_OR_NO):
+        _schedule_scalar_lookups(sketch, gathers)
         return
     across = _transposed_axis(sketch, last)
     if across is None:
@@ -46,6 +52,19 @@ def schedule(sketch: Sketch) -> None:
     sketch.vectorize(tiled[-1:])
     if across is None:
         sketch.prefetch_inputs(tasks.inner[last][-2], last)
+
+
+def _schedule_scalar_lookups(sketch: Sketch, gathers: Sequence[Load]) -> None:
+    """Leaves the last axis scalar, and unrolls another whose results share their indices, as channels do."""
+    tables = visit.loads(*(load.offset for load in gathers))
+    sharing = [axis for axis in sketch.parallel if not any(axis in table.reads for table in tables)]
+    tiles = {axis: [sketch.decide("rows", even_block(size(axis), 4), (1, 2, 4, 8))] for axis in sharing[-1:]}
+    tasks = sketch.tasks(sketch.parallel, tiles, count(sketch.parallel) * len(gathers))
+    steps = [name for axis, names in tasks.inner.items() for name in (names[:-1] if axis in tiles else names)]
+    unrolled = {tasks.inner[axis][-1]: rows for axis, (rows,) in tiles.items()}
+    sketch.arrange(tasks.parallel, [*steps, *unrolled])
+    if unrolled:
+        sketch.unroll(unrolled)
 
 
 def _rows_read_together(sketch: Sketch, across: Axis, last: Axis) -> int:

@@ -35,4 +35,4 @@ def summed_accurately(plan: Plan, kernel: FusedKernel) -> Plan:
 
 def _is_contraction(term: Expr) -> bool:
     """Whether the term is a product of two operands. A square is not: with one sign, its rounding errors add up."""
-    return isinstance(term, Op) and term.name == "mul" and term.operands[0].reads != term.operands[1].reads
+    return isinstance(term, Op) and term.name in ("mul", "dot2") and term.operands[0].reads != term.operands[1].reads

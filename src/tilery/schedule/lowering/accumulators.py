@@ -33,9 +33,11 @@ BodyAt = Callable[[Cursor], Block]
 """Generates the code for a point in the nest."""
 ElementAt = Callable[[Cursor], tuple[Buffer, tuple[Expr, ...]]]
 """The buffer and indices of the result for a point in the nest."""
+Around = Callable[[Loop, Nest, Cursor, BodyAt], Block]
+"""Adds a loop's staging and prefetching to its body."""
 
 
-def _no_actions(loop: Loop, rest: Nest, cursor: Cursor, body: BodyAt) -> Block:
+def no_actions(loop: Loop, rest: Nest, cursor: Cursor, body: BodyAt) -> Block:
     return body(cursor)
 
 
@@ -53,8 +55,7 @@ class ComputeLowering:
     """Replaces reads of the inputs that are not staged by reads of their sources."""
     budget: CodeSizeBudget
     lanes: int
-    around: Callable[[Loop, Nest, Cursor, BodyAt], Block] = _no_actions
-    """Adds a loop's staging and prefetching to its body."""
+    around: Around = no_actions
     shard: Callable[[Directive, Nest, Cursor], tuple[Block, Cursor]] | None = None
 
     def nest(self, nest: Nest, cursor: Cursor, update: BodyAt | None = None) -> Block:
@@ -217,7 +218,7 @@ class ComputeLowering:
             return (Store(rows, indices, self._reducer.combine(rows[indices], self._term(at))),)
 
         def total(at: Cursor) -> Expr:
-            lanes = reduce(self._reducer.combine, [rows[*results.indices(at.spans), part] for part in parts])
+            lanes = reduce(self._reducer.combine, [rows[(*results.indices(at.spans), part)] for part in parts])
             return self._running_total(cursor, at, build.reduce_lanes(self._reducer.value, lanes))
 
         loops = Nest(tuple(tile))

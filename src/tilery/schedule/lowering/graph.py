@@ -96,8 +96,9 @@ def lower_graph(
         _check_translatable(graph, device, translator)
     if graph.assignments and device != CPU:
         raise CompileError(f"{graph.name}: a graph that assigns to its inputs is supported only on the CPU")
+    target = target if translator is None else target.without_bfloat16()
     context = LoweringContext(target, device, is_traced, Buffer("record", INT64, (len(RECORD_HEADER),)), [])
-    partition = Partition(graph, plans, folds_planned=translator is None)
+    partition = Partition(graph, plans, folds_planned=translator is None, machine=target)
     conditions = {} if graph.is_static else size_conditions(graph, partition.graph)
     return _GraphLowering(partition, plans, tuned or {}, context, translator).run(conditions, is_profiled)
 
@@ -190,7 +191,7 @@ class _GraphLowering:
         loop = WhileLoopLowering(kernel.node, inputs, kernel.outputs, context := self._context)
         if kernel.node.operator.attrs["is_parallel"] and context.device == CPU and self._translator is None:
             loop = ParallelLoopLowering(kernel.node, inputs, kernel.outputs, context, self._serial_forms)
-        body = Partition(loop.body, {}, given=loop.parameters, weights=part.weights)
+        body = Partition(loop.body, {}, given=loop.parameters, weights=part.weights, machine=context.target)
         conditions |= {each: text for each, text in size_conditions(body.graph).items() if each not in conditions}
         self._tensors |= body.tensors
         self._add_all(body.parts, conditions)

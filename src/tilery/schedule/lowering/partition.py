@@ -4,7 +4,7 @@ import hashlib
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 
-from tilery.graph.expansion import expanded
+from tilery.graph.expansion import Machine, expanded
 from tilery.graph.fused_kernel import FusedKernel
 from tilery.graph.fusion import fuse
 from tilery.graph.graph import Graph
@@ -59,11 +59,12 @@ class Partition:
         folds_planned: bool = True,
         given: Sequence[Buffer] = (),
         weights: Collection[Buffer] = (),
-        for_gpu: bool = False,
+        machine: Machine = None,
     ) -> None:
         """A loop's body is `given` the buffers of its inputs, and those among `weights` are constant."""
         _check_schedulable(graph, plans)
-        self.graph = graph = _with_distinct_outputs(expanded(graph, plans, for_gpu=for_gpu))
+        self.machine = machine
+        self.graph = graph = _with_distinct_outputs(expanded(graph, plans, machine))
         self.tensors = {node: buffer_for(node.name, node.type) for node in graph.all_nodes if not is_tuple(node)}
         self.tensors |= zip(graph.inputs_nodes, given, strict=False)
         self.outputs = [self.tensors[node] for node in graph.results]

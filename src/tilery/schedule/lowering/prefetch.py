@@ -44,7 +44,7 @@ def prefetches(action: Directive, reads: Sequence[Expr], kernel: FusedKernel, cu
             continue  # lines cannot be shared out among an open number of iterations
         for load in visit.loads(ahead(kernel.resolve(innermost.at(read)))):
             if load.buffer not in kernel.operands and not visit.loads(*load.indices):
-                block += _prefetches_for_turn(load, counters, turn, math.prod(trips), action["cache_level"])
+                block += prefetches_for_turn(load, counters, turn, math.prod(trips), action["cache_level"])
     return block
 
 
@@ -66,7 +66,7 @@ class _Digit:
     count: int
 
 
-def _prefetches_for_turn(load: Load, counters: list[Var], turn: Expr, turns: int, cache_level: int) -> Block:
+def prefetches_for_turn(load: Load, counters: Sequence[Var], turn: Expr, turns: int, cache_level: int) -> Block:
     """Numbers the cache lines that `load` covers in address order, and prefetches share `turn` of `turns`.
 
     A share is a piece of one run of lines, or several whole runs, so that no line needs a division of its own.
@@ -77,7 +77,7 @@ def _prefetches_for_turn(load: Load, counters: list[Var], turn: Expr, turns: int
     pieces = ceil_div(run.count, length)
     row, line = build.counter("run", runs_per_turn), build.counter("line", length)
     *values, piece = build.unravel(turn * runs_per_turn + row, [*(digit.count for digit in outer), pieces])
-    places: dict[Expr, Expr] = {counter: build.index(0) for counter in counters}
+    places: dict[Var, Expr] = {counter: build.index(0) for counter in counters}
     for digit, value in zip([*outer, run], [*values, piece * length + line], strict=True):
         places[digit.counter] = value * digit.step
     hint = (Prefetch(load.buffer, tuple(map(visit.substitution(places), load.indices)), cache_level),)
@@ -87,7 +87,7 @@ def _prefetches_for_turn(load: Load, counters: list[Var], turn: Expr, turns: int
     return branch(turn < ceil_div(runs * pieces, runs_per_turn), share)
 
 
-def _digits(load: Load, counters: list[Var], is_burst: bool) -> list[_Digit]:
+def _digits(load: Load, counters: Sequence[Var], is_burst: bool) -> list[_Digit]:
     """The digits from the widest stride to the narrowest. Counters that are contiguous in memory make one digit."""
     linear_factors = dict(linear.terms_of(load.offset)[0])
     factors = {term: Fraction(factor) for term, factor in linear_factors.items()}

@@ -4,14 +4,14 @@ A grid becomes a parallel loop, and each step that fills or writes a tile become
 `materialise` gave no storage is fused: its expression is inlined wherever it is read.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 
 from tilery.ir import build, visit
 from tilery.ir.compute import access
-from tilery.ir.compute.definition import Axis, Compute, Reader, axes_over, inlining
-from tilery.ir.expressions import TRUE, Buffer, Expr, Load, Var, ceil_div, static
+from tilery.ir.compute.definition import Axis, Compute, Reader, inlining
+from tilery.ir.expressions import TRUE, Buffer, Expr, Var
 from tilery.ir.statements import (
     Allocate,
     Assign,
@@ -25,10 +25,10 @@ from tilery.ir.statements import (
     loop,
 )
 from tilery.support.events import EventKind
-from tilery.support.target import Target
-from tilery.tile.cpu import nests, rows, services
+from tilery.support.target import KIB, Target
+from tilery.tile.cpu import nests, products, rows, services
 from tilery.tile.cpu.materialise import materialise
-from tilery.tile.program.analysis import own_jumps
+from tilery.tile.program.analysis import buffers_read, own_jumps
 from tilery.tile.program.steps import (
     Argsort,
     Body,
@@ -56,6 +56,8 @@ from tilery.tile.program.steps import (
 )
 
 MAX_UNROLL = 16
+_STREAMED_ARRAY, _STREAMED_ROW, _MOST_STREAMED_COST = 32 * KIB * KIB, 2 * KIB, 16
+"""An array of so many bytes would not stay in cache, so it is written past it."""
 
 
 @dataclass(frozen=True)
@@ -65,16 +67,23 @@ class LoweredTileProgram:
     """For `explain`: each tile that got storage, and why."""
 
 
-def lower(program: TileProgram, target: Target, record: Buffer, *, is_traced: bool = False) -> LoweredTileProgram:
-    """`record` is the call's record, to which a failed check reports. With `is_traced`, copies emit trace events."""
-    lowering = _TileLowering(program, target, record, is_traced)
+def lower(
+    program: TileProgram, target: Target, record: Buffer, sizes: Mapping[Buffer, Var], *, is_traced: bool = False
+) -> LoweredTileProgram:
+    """`record` is the call's record, to which a failed check reports. With `is_traced`, copies emit trace events.
+
+    `sizes` has the number of elements of each array whose shape is only a bound.
+    """
+    lowering = _TileLowering(program, target, record, sizes, is_traced)
     body = tuple(statement for grid in program.grids for statement in lowering.grid(grid))
     return LoweredTileProgram(body, lowering.stored)
 
 
 class _TileLowering:
-    def __init__(self, program: TileProgram, target: Target, record: Buffer, is_traced: bool) -> None:
-        self.program, self.target, self._record = program, target, record
+    def __init__(
+        self, program: TileProgram, target: Target, record: Buffer, sizes: Mapping[Buffer, Var], is_traced: bool
+    ) -> None:
+        self.program, self.target, self._record, self._sizes = program, target, record, sizes
         self.stored: list[str] = []
         self._materialisation = materialise(program, stores_copies=is_traced)
         self._fused_tiles: dict[Buffer, Reader] = {}
@@ -96,16 +105,16 @@ class _TileLowering:
     def _step(self, step: Step) -> Block:
         match step:
             case Let(variable, value) | Reassign(variable, value):
-                return (Assign(variable, self._inlined(value)),)
+                return (Assign(variable, self.inlined(value)),)
             case Define():
                 return self._define(step)
             case Declare(tile):
                 self.stored.append(f"{tile}: it is {'carried' if tile.role == 'merge' else 'an accumulator'}")
                 return (Allocate(tile.buffer),)
             case Update(variable, compute):
-                return self._fill(variable, self._fused(compute))
+                return self.fill(variable, self._fused(compute))
             case Multiply():
-                return self._multiply(step)
+                return products.multiply(step, self, self._sizes)
             case Scan():
                 sources = [self._fused(Compute.reading(each)) for each in step.sources]
                 return self._versions(
@@ -153,7 +162,7 @@ class _TileLowering:
         factor = min(step.unroll_factor, MAX_UNROLL) if is_straight else 1
         return loop(step.counter, step.count, body, "unrolled" if factor > 1 else "serial", factor)
 
-    def _inlined(self, value: Expr) -> Expr:
+    def inlined(self, value: Expr) -> Expr:
         """The expression with each load from a fused tile replaced by that element's own expression."""
         fused = self._fused_tiles
         return inlining({each: fused[each] for each in value.reads if isinstance(each, Buffer) and each in fused})(
@@ -161,7 +170,7 @@ class _TileLowering:
         )
 
     def _fused(self, compute: Compute) -> Compute:
-        return compute.rewritten(self._inlined)
+        return compute.rewritten(self.inlined)
 
     def _define(self, step: Define) -> Block:
         buffer = step.tile.buffer
@@ -172,7 +181,7 @@ class _TileLowering:
             self._fused_tiles[buffer] = compute.element
             return ()
         self.stored.append(f"{step.tile}: {self._materialisation.reasons[buffer]}")
-        fill = self._fill(buffer, compute)
+        fill = self.fill(buffer, compute)
         return Allocate(buffer), *(
             between_events(EventKind.COPY_IN, buffer.nbytes, fill) if step.tile.is_transfer else fill
         )
@@ -190,7 +199,7 @@ class _TileLowering:
         as_it_is = partial(generate, lambda value: value)
         return either(full | dense, partial(either, dense, as_it_is) if full and dense else as_it_is)
 
-    def _fill(self, buffer: Buffer, compute: Compute, indices: Sequence[Expr] = (), span: int = 0) -> Block:
+    def fill(self, buffer: Buffer, compute: Compute, indices: Sequence[Expr] = (), span: int = 0) -> Block:
         """The nest that stores each element of `compute` in the buffer, at `indices` if those are given."""
 
         def generate(rewrite: visit.Rewrite) -> Block:
@@ -212,24 +221,40 @@ class _TileLowering:
         return total
 
     def _write(self, write: Write) -> Block:
-        offset, value, mask = map(self._inlined, (write.offset, write.value, write.mask))
+        offset, value, mask = map(self.inlined, (write.offset, write.value, write.mask))
         if write.atomic is not None:
-            expected = None if write.expected is None else self._inlined(write.expected)
+            expected = None if write.expected is None else self.inlined(write.expected)
             return self._atomic_write(replace(write, value=value, expected=expected))
 
         def generate(rewrite: visit.Rewrite) -> Block:
             store = Store(write.buffer, (rewrite(offset),), rewrite(value), rewrite(mask))
-            return nests.stores(write.axes, list(map(rewrite, write.counts)), store, self.target)
+            counts = list(map(rewrite, write.counts))
+            usual = nests.stores(write.axes, counts, store, self.target)
+            if not self._may_stream(store, write.axes, counts):
+                return usual
+            streamed = nests.stores(
+                write.axes, counts, replace(store, value=build.op("streamed", store.value)), self.target
+            )
+            return branch(self._sizes[write.buffer] >= _STREAMED_ARRAY // write.buffer.dtype.size, streamed, usual)
 
         return self._versions([offset, value, mask, *write.counts], generate)
+
+    def _may_stream(self, store: Store, axes: Sequence[Axis], counts: Sequence[Expr]) -> bool:
+        """Whether it waits for memory, and fills long rows of an array that the kernel never reads."""
+        array, is_whole = store.buffer, store.mask is TRUE and all(count.low == count.high for count in counts)
+        if not (axes and is_whole and array in self._sizes and array.space == "global" and array.dtype.size >= 4):
+            return False
+        is_long = access.stride(store.indices[0], axes[-1]) == 1 and counts[-1].low * array.dtype.size >= _STREAMED_ROW
+        is_read = any(array in buffers_read(step) for step in self.program.steps)
+        return is_long and not is_read and access.arithmetic_cost(store.value) <= _MOST_STREAMED_COST
 
     def _atomic_write(self, write: Write) -> Block:
         before: Block = ()
         if write.previous is not None:
-            before = self._fill(write.previous, Compute.of(write.axes, build.const(0, write.buffer.dtype)))
+            before = self.fill(write.previous, Compute.of(write.axes, build.const(0, write.buffer.dtype)))
         if write.axes and access.arithmetic_cost(write.value) > 2:  # the locks are held for the update alone
             staged = Buffer("update", write.value.dtype, tuple(axis.extent for axis in write.axes), "local")
-            before += (Allocate(staged), *self._fill(staged, Compute.of(write.axes, write.value)))
+            before += (Allocate(staged), *self.fill(staged, Compute.of(write.axes, write.value)))
             write = replace(write, value=staged[write.axes])
 
         def generate(rewrite: visit.Rewrite) -> Block:
@@ -238,43 +263,12 @@ class _TileLowering:
 
         return before + self._versions([write.offset, write.value, *write.counts], generate)
 
-    def _multiply(self, step: Multiply) -> Block:
-        compute, output = step.compute, step.variable
-        (i, j, k), tile = compute.axes, nests.RegisterTile.of(output, static(step.left.shape[1]), self.target)
-        left_packing, left = self._operand(step.left, (i, k), output, 0)
-        right_packing, right = self._operand(step.right, (k, j), output, tile.width)
-        fused = replace(compute, value=left * right, epilogue=self._inlined(compute.epilogue))
-        return left_packing + right_packing + nests.product(fused, output, tile, self.target)
-
-    def _operand(self, tile: Buffer, at: tuple[Axis, Axis], output: Buffer, panel: int) -> tuple[Block, Expr]:
-        """The code that packs an operand of a product, and its element `at` two axes.
-
-        An operand that is already in local memory with suitable strides is read in place. A right operand is packed
-        into column panels, each `panel` wide, which the microkernel reads in order; for a left one `panel` is 0.
-        """
-        axes = axes_over(tile.shape)
-        own = Compute.of(axes, build.cast(self._inlined(tile[axes]), output.dtype))
-        if isinstance(load := own.value, Load) and load.mask is TRUE and load.buffer.space in ("local", "register"):
-            strides = [access.stride(load.offset, axis) for axis in axes]
-            if load.buffer is not output and None not in strides and (not panel or strides[1] == 1):
-                return (), own.element(at)
-        depth, columns = map(static, tile.shape)
-        packed = Buffer(
-            "packed", output.dtype, (ceil_div(columns, panel), depth, panel) if panel else tile.shape, "local"
-        )
-
-        def place(row: Expr, column: Expr) -> tuple[Expr, ...]:
-            return (column // panel, row, column % panel) if panel else (row, column)
-
-        self.stored.append(f"{output.dtype}{list(tile.shape)} from {tile.name}: it is packed for matmul")
-        return (Allocate(packed), *self._fill(packed, own, place(*axes), panel)), packed[place(*at)]
-
     def _print(self, step: Print) -> Block:
         block: Block = ()
         for part in step.parts:
             if isinstance(part, Compute):
                 shown = Buffer("shown", part.dtype, part.shape, "local")
-                block += (Allocate(shown), *self._fill(shown, self._fused(part)), services.print_value(shown))
+                block += (Allocate(shown), *self.fill(shown, self._fused(part)), services.print_value(shown))
         return block + services.print_line(step)
 
 

@@ -1,20 +1,19 @@
-"""Vectorised loop nests over one tile: elementwise stores, reductions, and the matmul microkernel.
+"""Vectorised loop nests over one tile: elementwise stores and reductions.
 
-Reductions and products are fixed schedules for the loop generator that graphs use.
+A reduction is a fixed schedule for the loop generator that graphs use.
 """
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 from tilery.ir import build, visit
 from tilery.ir.compute import access
 from tilery.ir.compute.definition import Axis, Compute
-from tilery.ir.expressions import TRUE, Buffer, Expr, ceil_div, static
+from tilery.ir.expressions import TRUE, Buffer, Expr, ceil_div
 from tilery.ir.statements import Block, Store, branch, loop
-from tilery.schedule.defaults.register_blocking import choose_tile, rows_without_conflict
 from tilery.schedule.defaults.sketch import even_block, size
-from tilery.schedule.lowering.accumulators import ComputeLowering
+from tilery.schedule.lowering.accumulators import Around, ComputeLowering, no_actions
 from tilery.schedule.lowering.cursor import CodeSizeBudget, Cursor
 from tilery.schedule.lowering.tails import Span
 from tilery.schedule.nest.subtotals import with_subtotals
@@ -122,21 +121,21 @@ def reduction(compute: Compute, output: Buffer, target: Target) -> Block:
     """Vectorises the last axis, with several accumulators. If that axis is reduced, the lanes are folded last."""
     moving = [axis for axis in compute.axes if axis.extent != 1]
     if not moving:
-        return _generate(compute, output, [], 1)
+        return generate(compute, output, [], 1)
     *others, last = moving
     lanes, is_costly = access.vector_lanes(compute.value, target), access.arithmetic_cost(compute.value) > 32
     lanes = _register_lanes(target) if size(last) <= 2 * _register_lanes(target) else lanes
     parallel, terms = ([Loop.over(axis) for axis in others if axis.reduces == kind] for kind in (False, True))
     if last.reduces:
         span = lanes * max(1, min(2 if is_costly else 4, size(last) // (2 * lanes)))
-        steps, vector = _split(last, span)
+        steps, vector = split(last, span)
         loops = [*parallel, *terms, steps, replace(vector.vectorised(lanes), reduces_lanes=True)]
     else:
-        steps, vector = _split(last, lanes * even_block(ceil_div(size(last), lanes), 2 if is_costly else 8))
+        steps, vector = split(last, lanes * even_block(ceil_div(size(last), lanes), 2 if is_costly else 8))
         loops = [*parallel, steps, *terms, vector.vectorised(lanes)]
     if compute.is_float_sum:
         loops = _in_subtotals(loops)
-    return _generate(compute, output, loops, lanes)
+    return generate(compute, output, loops, lanes)
 
 
 def _in_subtotals(loops: list[Loop]) -> list[Loop]:
@@ -148,36 +147,11 @@ def _in_subtotals(loops: list[Loop]) -> list[Loop]:
     return regrouped
 
 
-@dataclass(frozen=True)
-class RegisterTile:
-    """Register blocking: the rows and columns of a product that the microkernel keeps in registers."""
-
-    height: int
-    width: int
-
-    @staticmethod
-    def of(output: Buffer, depth: int, target: Target) -> "RegisterTile":
-        (rows, columns), lanes = map(static, output.shape), target.lanes(output.dtype)
-        vectors, tallest = ceil_div(columns, lanes), min(rows, 14, rows_without_conflict(depth * output.dtype.size))
-        height, width = choose_tile(target, rows, vectors, range(1, tallest + 1), range(1, min(vectors, 8) + 1), 128)
-        return RegisterTile(height, min(width * lanes, columns))
-
-
-def product(compute: Compute, output: Buffer, tile: RegisterTile, target: Target) -> Block:
-    """The microkernel, in loops over row blocks and column panels. A panel that fits L1 is the outer loop."""
-    (i, j, k), lanes = compute.axes, target.lanes(output.dtype)
-    (rows, row), (panels, vector) = _split(i, tile.height), _split(j, tile.width)
-    stays_in_l1 = size(k) * tile.width * output.dtype.size <= target.l1_bytes * 2 // 3
-    terms = Loop(k.name, k, size(k), kind="unrolled", width=1 + target.has_fma)
-    inner = [terms, replace(row, kind="unrolled", width=row.extent), vector.vectorised(lanes)]
-    return _generate(compute, output, [*((panels, rows) if stays_in_l1 else (rows, panels)), *inner], lanes)
-
-
-def _split(axis: Axis, span: int) -> tuple[Loop, Loop]:
+def split(axis: Axis, span: int) -> tuple[Loop, Loop]:
     return Loop(axis.name, axis, size(axis), span), Loop(f"{axis.name}1", axis, min(span, size(axis)))
 
 
-def _generate(compute: Compute, output: Buffer, loops: Sequence[Loop], lanes: int) -> Block:
+def generate(compute: Compute, output: Buffer, loops: Sequence[Loop], lanes: int, around: Around = no_actions) -> Block:
     """Runs the graph's loop generator on these loops."""
 
     def place(at: Cursor) -> tuple[Buffer, tuple[Expr, ...]]:
@@ -188,6 +162,6 @@ def _generate(compute: Compute, output: Buffer, loops: Sequence[Loop], lanes: in
         return replace(output, dtype=compute.value.dtype), place(at)[1]
 
     lowering = ComputeLowering(
-        compute, compute.reduction_axes, place, partials, lambda value: value, CodeSizeBudget(), lanes
+        compute, compute.reduction_axes, place, partials, lambda value: value, CodeSizeBudget(), lanes, around
     )
     return lowering.nest(Nest(tuple(loops)), Cursor({axis: Span.whole(size(axis)) for axis in compute.axes}))

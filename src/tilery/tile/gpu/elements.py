@@ -1,6 +1,6 @@
 """Prints an expression over a step's axes, with its loads from global memory and from tiles."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 
 from tilery.codegen.triton.syntax import (
     Code,
@@ -79,7 +79,7 @@ class ElementPrinter(ValuePrinter):
         """The condition, and that the element is no padding and the block has not stopped. None if it always holds."""
         bounded = {
             each.operands[0]
-            for each in _conjuncts(condition)
+            for each in build.conjuncts(condition)
             if isinstance(each, Op) and each.name == "lt" and isinstance(each.operands[0], Axis)
             if each.operands[1].high <= static(each.operands[0].extent)
         }
@@ -133,11 +133,3 @@ def _picked(tile: Code, position: Code) -> Code:
         text = f"pick({source.text}, tl.broadcast_to({position.text}, [1])).item()"
     picked = Code(text, source.dtype, axes_of([position]))
     return Code(f"{text} != 0", BOOL, picked.axes, Precedence.COMPARISON) if tile.dtype is BOOL else picked
-
-
-def _conjuncts(condition: Expr) -> Iterator[Expr]:
-    if isinstance(condition, Op) and condition.name == "and":
-        for operand in condition.operands:
-            yield from _conjuncts(operand)
-    else:
-        yield condition

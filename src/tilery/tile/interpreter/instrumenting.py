@@ -34,7 +34,7 @@ def instrumented(function: TileFunction, skipped: Collection[ast.stmt]) -> CodeT
     inner = ast.copy_location(module.body[0].body[0], tree)
     inner.name, inner.body = "<kernel>", _Instrumenter(local_names(tree), skipped).block(tree.body)
     code = compile(module, original.co_filename, "exec", dont_inherit=True)
-    return _nested_code(_nested_code(code)).replace(co_name=original.co_name, co_qualname=original.co_qualname)
+    return _nested_code(_nested_code(code)).replace(co_name=original.co_name)
 
 
 def _nested_code(code: CodeType) -> CodeType:

@@ -1,6 +1,7 @@
 """The compile driver's front end for tile kernels, and the text of `explain`."""
 
 from dataclasses import dataclass
+from typing import Any
 
 from tilery.codegen.cache import Artifact
 from tilery.codegen.device import Device
@@ -31,11 +32,20 @@ class KernelCompilation(Compilation):
     def name(self) -> str:
         return self.specialisation.name
 
+    def attempt(self, blocks: int, given: tuple[Any, ...]) -> bool:
+        """Runs a launch, unless a captured value has changed or the dispatcher declines. Returns whether it ran."""
+        specialisation, executable = self.specialisation, self.executable
+        if not specialisation.captures.are_unchanged():
+            return False
+        picked = specialisation.pick((*given, blocks))
+        return executable.attempt(picked) >= 0 or executable.attempt_on_torch(picked)
+
     def _lowered(self) -> tuple[Program, list[str]]:
         """The structured IR, and the notes on what got storage."""
         kernel, is_traced = self.specialisation, self.is_traced
         record = call_record(kernel.code_parameters)
-        lowered = lower(kernel.program, self.target, record, is_traced=is_traced)
+        target = self.target.without_bfloat16() if self.generator.is_portable else self.target
+        lowered = lower(kernel.program, target, record, kernel.sizes, is_traced=is_traced)
         main = entry_point(self.name, kernel.code_parameters, kernel.sizes, record, lowered.body, is_traced=is_traced)
         return Program(main, log=log_buffer(self.device.cores) if is_traced else None), lowered.stored
 

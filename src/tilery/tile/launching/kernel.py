@@ -9,6 +9,7 @@ from contextlib import AbstractContextManager, contextmanager, suppress
 from contextvars import ContextVar
 from enum import Enum
 from functools import partial, update_wrapper
+from operator import itemgetter
 from typing import Any
 
 import numpy as np
@@ -84,6 +85,9 @@ class Kernel(TileFunction):
         self._compilations: dict[Hashable, KernelCompilation] = {}
         self._fast_paths: dict[Hashable, KernelCompilation] = {}
         """A cache by `_fast_key`. The native dispatcher checks what that leaves out, such as strides and overlaps."""
+        self._latest: tuple[tuple[type, ...], Any, KernelCompilation] | None = None
+        """An inline cache before it: the latest launch's types, constants and code. The dispatcher checks dtypes."""
+        self._constants_in = itemgetter(*self.constants) if self.constants else len
         self._gpu_compilations: dict[GpuCompilation, GpuCompilation] = {}
         self._gpu_fast_paths: dict[Hashable, GpuCompilation] = {}
         self.token = token_for(self)
@@ -183,15 +187,16 @@ class Kernel(TileFunction):
 
     def _try_fast_path(self, blocks: int, given: tuple[Any, ...]) -> bool:
         """Runs the code of an earlier launch on the CPU, if it suits these arguments. Returns whether it ran."""
+        if get_current_device() is not None or _interceptor.get() is not None or config.interprets():
+            return False
         try:
-            known = self._fast_paths.get(self._fast_key(given))
-            if known is None or get_current_device() is not None or config.interprets():
+            types, constants, latest = tuple(map(type, given)), self._constants_in(given), self._latest
+            if latest and latest[0] == types and latest[1] == constants and latest[2].attempt(blocks, given):
+                return True
+            if (known := self._fast_paths.get(self._fast_key(given))) is None:
                 return False
-            specialisation = known.specialisation
-            if _interceptor.get() is not None or not specialisation.captures.are_unchanged():
-                return False
-            executable, picked = known.executable, specialisation.pick((*given, blocks))
-            return executable.attempt(picked) >= 0 or executable.attempt_on_torch(picked)
+            self._latest = types, constants, known
+            return known.attempt(blocks, given)
         except (TypeError, OverflowError):  # a constant that is a list, or an integer that is too long
             return False
 
@@ -240,7 +245,7 @@ class Kernel(TileFunction):
     def _run_compiled(self, blocks: int, arguments: Arguments, given: Sequence[Any]) -> None:
         compilation = self._checked(arguments)
         if self._is_repeatable(arguments, given):
-            self._fast_paths[self._fast_key(given)] = compilation
+            self._fast_paths[self._fast_key(given)], self._latest = compilation, None
         compilation = self._allowing_overlap(compilation, arguments)
         specialisation, executable = compilation.specialisation, compilation.executable
         values = {**arguments.numbers, **arguments.arrays}

@@ -103,7 +103,7 @@ class TileOperator(OpaqueOperator):
                 break
         else:
             check_fit(self.name, program, peaks(program), context.device)
-        lowered = lower(program, context.target, context.record, is_traced=context.is_traced)
+        lowered = lower(program, context.target, context.record, {}, is_traced=context.is_traced)
         notes = [f"{memory}: {peak.nbytes} bytes of live tiles" for memory, peak in peaks(program).items()]
         parameters, scratch = buffers[: len(inputs) + len(outputs)], buffers[len(inputs) + len(outputs) :]
         steps = (*map(Allocate, scratch), *branch(has_results(outputs), lowered.body))

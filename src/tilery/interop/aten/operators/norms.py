@@ -7,6 +7,7 @@ import tilery.op as O
 from tilery.graph.ops.composition import along, dtype_of, shape_of, widened, with_shape
 from tilery.graph.ops.gradients import moments
 from tilery.interop.aten.table import Call, converted, operator
+from tilery.kernels.group_norm import group_normalised
 
 
 def _statistics(x: Any, axes: Any, epsilon: float) -> tuple[Any, Any]:
@@ -57,9 +58,9 @@ def _other_axes(x: Any) -> list[int]:
 def _group_norm(
     call: Call, x: Any, weight: Any, bias: Any, batch: Any, channels: Any, pixels: Any, groups: int, epsilon: float
 ) -> Any:
-    rows = with_shape(widened(x), [batch, groups, channels // groups * pixels])
-    normal = with_shape(O.layer_norm(rows, epsilon=epsilon), shape_of(x))
-    return _affine(normal, *_by_channel(x, weight, bias)), *_statistics(rows, [-1], epsilon)
+    normal, *statistics = group_normalised(x, groups, epsilon)
+    by_group = (with_shape(each, [batch, groups, channels // groups])[:, :, :1] for each in statistics)
+    return _affine(normal, *_by_channel(x, weight, bias)), *by_group
 
 
 @operator("native_group_norm_backward")

@@ -1,6 +1,5 @@
 """Matrix products and normalisations."""
 
-import math
 from typing import Any
 
 import numpy as np
@@ -11,6 +10,7 @@ from tilery.graph.ops.gather import grouped_matmul
 from tilery.graph.ops.linear_attention import linear_attention
 from tilery.interop.onnx.parser import element_type
 from tilery.interop.onnx.table import OPERATORS, as_rows, operator, position, require, shape
+from tilery.kernels.group_norm import group_normalised
 from tilery.support.errors import GraphError, brief
 
 _UPDATE_RULES = {"linear": (False, False), "gated": (True, False), "delta": (False, True), "gated_delta": (True, True)}
@@ -73,7 +73,14 @@ def _batch_norm(x: Any, scale: Any, bias: Any, mean: Any, variance: Any, *, epsi
 
 @operator("InstanceNormalization")
 def _instance_norm(x: Any, scale: Any, bias: Any, *, epsilon: float) -> Any:
-    return _per_channel(O.layer_norm(as_rows(widened(x), 2), epsilon=epsilon), x, scale, bias)
+    """torch exports a group norm as this, between two reshapes. The first is looked through, as it would be a copy."""
+    batch, groups, *_ = shape(x)
+    if not isinstance(groups, int):
+        return _per_channel(O.layer_norm(as_rows(widened(x), 2), epsilon=epsilon), x, scale, bias)
+    source = x
+    if x.operator.name == "reshape" and len(whole := shape(x.sources[0])) > 2 and whole[0] == batch:
+        source = x.sources[0] if groups and isinstance(whole[1], int) and whole[1] % groups == 0 else x
+    return with_shape(_group_norm(source, scale, bias, epsilon=epsilon, num_groups=groups or 1, opset=18), shape(x))
 
 
 def _per_channel(normal: Any, x: Any, scale: Any, bias: Any) -> Any:
@@ -87,13 +94,13 @@ def _group_norm(
     x: Any, scale: Any, bias: Any, *, epsilon: float, num_groups: int, opset: int, stash_type: int = 1
 ) -> Any:
     """The standard's own function takes the variance as E[x²] - E[x]², which cancels where the mean is large."""
-    batch, channels, *_ = shape(x)
+    channels = shape(x)[1]
     if num_groups < 1 or (isinstance(channels, int) and channels % num_groups):
         raise GraphError(f"num_groups must divide the {channels} channels, got {num_groups}")
-    groups = with_shape(x, [batch, num_groups, channels // num_groups * math.prod(shape(x)[2:])])
-    normal = O.layer_norm(widened(groups), epsilon=epsilon)
-    # Before opset 21 there is one scale and one bias for each group, and since then for each channel.
-    return with_shape(_per_channel(normal, groups if opset < 21 else x, scale, bias), shape(x))
+    if opset < 21 and channels != num_groups:  # until then there is one scale and one bias for each group
+        spread = [num_groups, channels // num_groups]
+        scale, bias = (with_shape(O.broadcast_to(along(each, 0, 2), spread), [channels]) for each in (scale, bias))
+    return _per_channel(group_normalised(x, num_groups, epsilon)[0], x, scale, bias)
 
 
 @operator("MeanVarianceNormalization")

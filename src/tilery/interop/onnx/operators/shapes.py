@@ -156,8 +156,8 @@ def _slice(x: Any, starts: Any, ends: Any, axes: Any = None, steps: Any = None, 
         # Unlike in Python, a start before the first element means that element, also for a negative step.
         key[axis] = slice(first if step > 0 else larger(first, -shape(x)[axis]), end, step)
     if is_small_constant(x) and all(isinstance(each, int) for each in (*firsts, *lasts)):
-        return x.array[*key]
-    return x[*key] if min(gaps, default=1) < 0 else unless_unchanged(x[*key], x)
+        return x.array[tuple(key)]
+    return x[tuple(key)] if min(gaps, default=1) < 0 else unless_unchanged(x[tuple(key)], x)
 
 
 def _slice_by_any_steps(x: Any, bounds: list[Any], axes: list[int], name: str) -> Any:
