@@ -5,7 +5,7 @@ PYTEST := $(BIN)/pytest -q -n auto --maxprocesses 8 --dist worksteal -rsfE
 THROUGH_TRITON := $(addprefix tests/,tile/frontend tile/language tile/launching tile/test_random_kernels.py \
 	graph/ops kernels scatter gnn sparse)
 
-.PHONY: demo test test-gpu sweep lint docs check-install bench bench-gpu bench-metaschedule clean
+.PHONY: demo test test-gpu test-platforms sweep lint docs check-install bench bench-gpu bench-metaschedule clean
 
 demo: $(VENV)/.core
 	$(BIN)/python examples/layers.py
@@ -16,6 +16,11 @@ test: $(VENV)/.dev
 test-gpu: $(VENV)/.gpu
 	$(PYTEST) -m gpu tests/gpu tests/test_documentation.py
 	$(PYTEST) --triton -m "not sweep and not cpu" $(THROUGH_TRITON)
+
+test-platforms: | $(BIN)/python
+	.ci/test-python 3.10
+	.ci/test-python 3.15
+	.ci/test-aarch64 $(BIN)/python
 
 sweep: $(VENV)/.dev
 	$(PYTEST) -m sweep

@@ -35,6 +35,7 @@ def _accepts_the_same_calls(released, current):
     )
 
 
+@pytest.mark.needs("torch")
 def test_every_released_name_is_there_with_its_parameters():
     current = public_api(former=True)
     assert [name for name in RELEASED if name not in current] == []
@@ -64,6 +65,7 @@ def test_the_comparison_sees_a_break(current, is_compatible):
     assert _accepts_the_same_calls(released, current) == is_compatible
 
 
+@pytest.mark.needs("torch")
 def test_a_moved_module_is_the_same_object_under_both_names():
     checks = [f"import {old}, {new}; assert {old} is {new}" for old, new in MOVED.items()]
     assert python("\n".join([*checks, "print('same')"])) == "same"

@@ -1,6 +1,8 @@
 import numpy as np
 import pytest
+from helpers.harness import check
 
+import tilery.op as O
 from tilery.codegen.passes.dot_products import select_dot_products
 from tilery.ir import build, interpreter
 from tilery.ir.expressions import Var
@@ -12,7 +14,6 @@ from tilery.support.target import target_for
 @pytest.mark.parametrize("cpu", ["cortex-a72", "neoverse-n1", "neoverse-v1", "haswell", "cascadelake"])
 @pytest.mark.parametrize("mask", [-1, 0x0F0F0F0F])
 def test_every_selection_means_the_same(cpu, mask):
-    """This is what checks the Arm forms, which do not run here."""
     variables = [Var(name, INT32, 4) for name in "abc"]
     (selected,) = select_dot_products(
         (Assign(variables[2], build.op("dot4", variables[0] & mask, *variables[1:])),), target_for(cpu)
@@ -22,3 +23,9 @@ def test_every_selection_means_the_same(cpu, mask):
     actual = interpreter.evaluate(selected.value, dict(zip(variables, (a, b, c), strict=True)), None)
     assert selected.value.name != "dot4"
     np.testing.assert_array_equal(actual, expected)
+
+
+def test_this_cpus_instruction_is_exact():
+    random = np.random.default_rng(0)
+    a, b = random.integers(0, 256, (7, 40), np.uint8), random.integers(-128, 128, (40, 19), np.int8)
+    check(O.matmul, [a, b], a.astype(np.int32) @ b)

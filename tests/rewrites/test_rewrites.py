@@ -79,7 +79,9 @@ def test_an_infinite_scale_stays_out_of_the_weights():
     np.testing.assert_allclose(tilery.compile(tilery.from_onnx(model))(x), x @ weights["w"] * [np.inf, 0.5], 1e-4)
 
 
-@pytest.mark.parametrize(("plane", "pads"), [((16, 16), (1, 1, 1, 1)), ((23, 18), (0, 2, 1, 0)), ((6, 70), (0,) * 4)])
+@pytest.mark.parametrize(
+    ("plane", "pads"), [((7, 7), (1, 1, 1, 1)), ((16, 16), (1, 1, 1, 1)), ((23, 18), (0, 2, 1, 0)), ((6, 70), (0,) * 4)]
+)
 def test_winograd_keeps_its_error_bound(plane, pads):
     x, w = normal((2, 40, *plane)), normal((33, 40, 3, 3))
     model = model_of(f"(float[2,40,{plane[0]},{plane[1]}] x) => (float y) {{ y = Conv<pads={list(pads)}>(x, w) }}", w=w)

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 from helpers.harness import check_module, graph_of, integers
 from helpers.saboteurs import Rigged
+from ml_dtypes import bfloat16
 
 import tilery
 import tilery.op as O
@@ -70,3 +71,14 @@ def test_a_space_that_cannot_work_is_refused_before_any_trial(spec, node, messag
         tilery.tune(graph, 1, search="random", space=space)
     with pytest.raises(tilery.ArgumentError, match="of the same graph"):
         tilery.tune(layer(), 1, search="random", space=space)
+
+
+@pytest.mark.parametrize("has_space", [False, True])
+def test_a_bfloat16_product_is_tuned_with_or_without_a_space(has_space):
+    a, b = A.astype(bfloat16), B.astype(bfloat16)
+    graph = graph_of(lambda a, b: O.matmul(a, b, name="C"), a, b)
+    result = tilery.tune(graph, 2, executor=Rigged(), space=DescriptSpace(graph, TILES) if has_space else None)
+    assert [trial.status for trial in result.trials] == ["ok", "ok"]
+    module = tilery.compile(graph, schedule=result.schedule if has_space else None)
+    assert ("s.unroll({'i" if has_space else "tuned: ") in module.explain()
+    check_module(module, [a, b], (A @ B).astype(bfloat16))

@@ -122,7 +122,7 @@ class Nonce(HostOperator):
         return {}
 
     def value_in(self, call: int) -> Array:
-        return np.array(int.from_bytes(os.urandom(8)) if self.attrs["is_random"] else call, np.uint64)
+        return np.array(int.from_bytes(os.urandom(8), "big") if self.attrs["is_random"] else call, np.uint64)
 
     @formerly(inputs="tensors")
     def forward(self, inputs: Sequence[Tensor]) -> list[Tensor]:

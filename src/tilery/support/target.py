@@ -106,6 +106,7 @@ _BF16 = _VNNI | {"avx512bf16"}
 _NEON = frozenset({"neon"})
 _DOTPROD = _NEON | {"dotprod"}
 _I8MM = _DOTPROD | {"i8mm", "bf16"}
+_ARM_FLAGS = {"asimddp": "dotprod", "i8mm": "i8mm", "bf16": "bf16"}
 
 # Architecture, features, L2 cache in KiB, and the LLVM names of such CPUs.
 _FAMILIES = (
@@ -161,8 +162,17 @@ def host() -> Target:
     except RuntimeError:  # LLVM cannot list them on every system
         features = frozenset()
     features |= {"x86_64": _BASELINE, "aarch64": _NEON}.get(_architecture(triple), frozenset())
+    if _architecture(triple) == "aarch64":
+        features |= _arm_extensions(cpu)
     l2_kib = _KNOWN_CPUS[cpu][2] if cpu in _KNOWN_CPUS else 256
     return Target(cpu, triple, features, _cache_bytes(1) or 32 * KIB, _cache_bytes(2) or l2_kib * KIB)
+
+
+def _arm_extensions(cpu: str) -> frozenset[str]:
+    """LLVM does not report these. Linux lists them, and elsewhere the CPU's name tells."""
+    if words := config.read_words(Path("/proc/cpuinfo")):
+        return frozenset(name for flag, name in _ARM_FLAGS.items() if flag in words)
+    return _KNOWN_CPUS[cpu][1] if cpu in _KNOWN_CPUS else _NEON
 
 
 def _architecture(triple: str) -> str:

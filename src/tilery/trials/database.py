@@ -16,7 +16,7 @@ from tilery.trials.conditions import Conditions
 from tilery.trials.records import Trial, Winner
 
 FORMAT_VERSION = 1
-_APPLICATION = int.from_bytes(b"Tlry")
+_APPLICATION = int.from_bytes(b"Tlry", "big")
 _BUSY_SECONDS = 30
 _CLAIM_SECONDS = 600
 """An older claim is taken to be that of a tuner that was killed, and may be taken over."""

@@ -23,9 +23,10 @@ class DeclaredSpace:
     def __init__(self, space: DescriptSpace, parts: Sequence[Part]) -> None:
         found = [part for part in parts if part.kernel.node.uid == space.node.uid]
         if not found:
+            others = f"; give it one of {choices(part.kernel.node.name for part in parts)} as its node" * bool(parts)
             raise ArgumentError(
-                f"tune: the space is for {space.node.name!r}, which is fused into another node or cannot be tuned; "
-                f"give it one of {choices(part.kernel.node.name for part in parts)} as its node"
+                f"tune: the space is for {space.node.name!r}, which is fused into another node or cannot be tuned"
+                + others
             )
         self.part, self._space = found[0], space
         self._decisions = [Decision(name, each[0], each) for name, each in space.domains.items() if len(each) > 1]

@@ -27,6 +27,7 @@ class ExtractedKernel:
     text: str
     """A graph file, whose `const` inputs stand for weights."""
     is_model: bool
+    has_words: bool = False
 
     @staticmethod
     def of(part: Part, partition: Partition, *, is_model: bool) -> ExtractedKernel:
@@ -41,7 +42,8 @@ class ExtractedKernel:
                 copies[source] = Node(SOURCE, declared=source.type, array=array, const=is_weight)
             copies[node] = Node(node.operator, [copies[source] for source in node.sources])
         inputs = [node for node in copies.values() if node.is_input]
-        return ExtractedKernel(part.key, Graph("kernel", inputs, [copies[inside[-1]]]).dumps(), is_model)
+        text = Graph("kernel", inputs, [copies[inside[-1]]]).dumps()
+        return ExtractedKernel(part.key, text, is_model, bool(kernel.node.operator.attrs.get("words")))
 
     def graph(self, *, positive: bool = False) -> Graph:
         """The kernel as a graph, with random weights."""
@@ -54,4 +56,7 @@ class ExtractedKernel:
     def random(self, nodes: Sequence[Node], *, seed: int, positive: bool) -> list[Array]:
         """Random values for these nodes."""
         arrays = random_inputs(list(map(parameter_of, nodes)), seed, for_model=self.is_model or positive)
+        if self.has_words:  # a float32 may be a pair of bfloat16, and both must be of moderate size
+            for words in (array.view(np.uint32) for array in arrays if array.dtype == np.float32):
+                words[...] = words & 0xFFFF0000 | np.roll(words, 1) >> 16
         return [np.abs(array, out=array) for array in arrays] if positive else arrays

@@ -69,11 +69,17 @@ class Platform(ABC):
 
 @dataclass(frozen=True)
 class CpuPlatform(Platform):
-    target: Target
+    cpu: Target
+    keeps_products: bool = False
+    """Whether a bfloat16 product stays the one loop nest that a user's space describes, rather than using pairs."""
+
+    @property
+    def target(self) -> Target:
+        return self.cpu.without_bfloat16() if self.keeps_products else self.cpu
 
     @property
     def conditions(self) -> Conditions:
-        return Conditions.of(self.target)
+        return Conditions.of(self.cpu)
 
     def partition(self, graph: Graph) -> Partition:
         return Partition(graph, {}, machine=self.target)

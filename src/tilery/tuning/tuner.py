@@ -16,7 +16,6 @@ from typing import Any, cast
 from tilery.backends.compiling import backend_for
 from tilery.backends.size_options import SizeOptions
 from tilery.codegen.device import CPU, Device
-from tilery.graph.expansion import expanded
 from tilery.graph.graph import Graph
 from tilery.runtime.devices import as_device
 from tilery.runtime.gpu.device import Gpu
@@ -74,7 +73,8 @@ def tune(
 
     On the `device` "cuda" it searches tiles, warps, stages and split sums, for a `compile` with the same `tf32`.
     """
-    platform, deadline = _platform(graph, backend, as_device(device), bool(tf32)), _deadline(trials, seconds)
+    platform = _platform(graph, backend, as_device(device), bool(tf32), has_space=space is not None)
+    deadline = _deadline(trials, seconds)
     count = _MAX_TRIALS if trials is None else whole_number(trials, "tune: trials", 0, _MAX_TRIALS)
     whole_number(seed, "tune: seed", 0, 1 << 64)
     _check_arguments(graph, database, executor, search, on_trial)
@@ -99,14 +99,14 @@ def tune(
         stop_workers()
 
 
-def _platform(graph: Graph, backend: str, device: Device, allows_tf32: bool) -> Platform:
+def _platform(graph: Graph, backend: str, device: Device, allows_tf32: bool, has_space: bool) -> Platform:
     chosen = backend_for(device, backend)(graph)
     if isinstance(device := chosen.device_for(device), Gpu):
         return GpuPlatform(device, allows_tf32)
     if device != CPU or chosen.name != "llvm":
         raise ArgumentError("tune: it tunes the llvm back end for the CPU, and the triton back end for a GPU")
     target_for().check_runnable()
-    return CpuPlatform(target_for())
+    return CpuPlatform(target_for(), keeps_products=has_space)
 
 
 def _deadline(trials: int | None, seconds: Any) -> float:
@@ -168,11 +168,7 @@ class _TuningRun:
         self._databases = _open_databases(path, platform.conditions)
         partition = platform.partition(graph)
         running = [part for part in partition.parts if not part.folds]
-        own = {
-            *graph.nodes,
-            *expanded(graph, machine=partition.machine).nodes,
-        }  # not the copies that the partition adds
-        tunable = [part for part in running if part.is_tunable and part.kernel.node.uid in own]
+        tunable = [part for part in running if part.is_tunable and part.kernel.node.uid not in partition.copies]
         declared = None if space is None else DeclaredSpace(space, tunable)
         self._parts = {part.key: part for part in reversed(tunable if declared is None else [declared.part])}
         is_single_kernel = len(running) == len(tunable) == 1

@@ -73,7 +73,8 @@ def test_a_refusal_is_explained_once_for_all_its_events(code, advice, monkeypatc
 
     monkeypatch.setattr(counters, "_perf_event_open", refuse)
     evaluator = matmul_backend().get_compiler().compile().get_evaluator(min_repeat_ms=0, pmu_counters=["cycles", "r1"])
-    with warnings.catch_warnings(action="ignore"):
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
         results, _, message = evaluator.evaluate()
     assert results == [-1, -1] and message.startswith("cannot count 'cycles', 'r1': ") and advice in message
 

@@ -81,6 +81,7 @@ def test_a_forked_child_gets_workers_of_its_own(before, module):
 
 
 @on_linux
+@pytest.mark.needs("torch")
 def test_beside_torch_it_shares_torchs_threads():
     code = """
     import torch

@@ -13,6 +13,7 @@ the unsigned bytes are masked to 4 bits.
 
 from tilery.ir import visit
 from tilery.ir.build import bitcast, cast, const, op
+from tilery.ir.compute.definition import Reducer, factors_in_words
 from tilery.ir.expressions import Expr, Lanes, Op
 from tilery.ir.semantics import LOW_NIBBLES
 from tilery.ir.statements import Block
@@ -34,23 +35,19 @@ def select_dot_products(block: Block, target: Target | None) -> Block:
         a, b, total = node.operands
         fills_a_register = target is not None and 4 <= node.lanes <= target.integer_vector_bytes // 4
         if target is None or not fills_a_register or node.lanes.bit_count() > 1 or max(a.lanes, b.lanes) == 1:
-            return _by_bytes(a, b, total) if node.name == "dot4" else _by_halves(a, b, total)
+            return by_arithmetic(a, b, total)
         if node.name == "dot4":
             return _by_instructions(a, b, total, target)
         instruction = target.bfloat16_dot_product
-        return op(instruction, a, b, total) if instruction else _by_halves(a, b, total)
+        return op(instruction, a, b, total) if instruction else by_arithmetic(a, b, total)
 
     return visit.rewrite_expressions(block, visit.Rewriter(selected))
 
 
-def _by_bytes(a: Expr, b: Expr, total: Expr) -> Expr:
-    return sum(((a >> shift & 0xFF) * (b << 24 - shift >> 24) for shift in range(0, 32, 8)), total)
-
-
-def _by_halves(a: Expr, b: Expr, total: Expr) -> Expr:
-    words = bitcast(a, UINT32), bitcast(b, UINT32)
-    for halves in ([each & 0xFFFF0000 for each in words], [each << 16 for each in words]):
-        total = op("fma", *(bitcast(half, FLOAT32) for half in halves), total)
+def by_arithmetic(a: Expr, b: Expr, total: Expr) -> Expr:
+    """The total plus a dot product of words, with no special instruction."""
+    for left, right in factors_in_words(a, b):
+        total = Reducer.SUM.combine(total, left * right)
     return total
 
 
@@ -69,7 +66,7 @@ def _by_instructions(a: Expr, b: Expr, total: Expr, target: Target) -> Expr:
         case "sse2":
             even = op("pmaddwd", a & _EVEN_BYTES, op("psraw8", vector_b << 8))
             return total + even + op("pmaddwd", a >> 8 & _EVEN_BYTES, op("psraw8", vector_b))
-    return _by_bytes(a, b, total)
+    return by_arithmetic(a, b, total)
 
 
 def _has_only_nibbles(word: Expr) -> bool:

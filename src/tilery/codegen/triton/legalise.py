@@ -4,8 +4,7 @@ Before:  a < b                      with a and b float16
 After:   float32(a) < float32(b)
 """
 
-from functools import reduce
-
+from tilery.codegen.passes.dot_products import by_arithmetic
 from tilery.codegen.passes.narrow_floats import round_to_odd
 from tilery.ir import visit
 from tilery.ir.build import cast, op, select
@@ -39,8 +38,6 @@ def _legal(node: Expr) -> Expr:
         return select(op("eq", right, 0), 0, result)
     if name == "neg" and dtype.is_float:
         return operands[0] * -1  # Triton 3.6 subtracts from 0, which gives 0 the wrong sign
-    if name == "dot4":
-        left, right, total = operands
-        terms = [((left >> shift) & 0xFF) * ((right << (24 - shift)) >> 24) for shift in (0, 8, 16, 24)]
-        return reduce(Expr.__add__, terms, total)
+    if name in ("dot2", "dot4"):
+        return by_arithmetic(*operands)
     return node

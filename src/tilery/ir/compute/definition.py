@@ -11,7 +11,7 @@ from enum import Enum
 
 from tilery.ir import build, visit
 from tilery.ir.expressions import TRUE, Buffer, Expr, Load, Op, Size, Var, plain, product, symbols_in
-from tilery.support.dtypes import FLOAT32, MAX_ELEMENTS, DType
+from tilery.support.dtypes import FLOAT32, MAX_ELEMENTS, UINT32, DType
 from tilery.support.forks import cached_property
 
 Reader = Callable[[tuple[Expr, ...]], Expr]
@@ -47,6 +47,15 @@ def bfloat16_pair(low: Expr, high: Expr) -> Expr:
 def dot_product(left: Expr, right: Expr) -> Expr:
     """The dot product of two words: int32 ones hold four unsigned and four signed bytes, and float32 ones pairs."""
     return build.op("dot2" if left.dtype.is_float else "dot4", left, right, 0)
+
+
+def factors_in_words(left: Expr, right: Expr) -> list[tuple[Expr, Expr]]:
+    """The pairs of numbers whose products add up to the dot product of two words."""
+    if not left.dtype.is_float:
+        return [(left >> shift & 0xFF, right << 24 - shift >> 24) for shift in range(0, 32, 8)]
+    a, b = build.bitcast(left, UINT32), build.bitcast(right, UINT32)
+    halves = (a & 0xFFFF0000, b & 0xFFFF0000), (a << 16, b << 16)
+    return [(build.bitcast(first, FLOAT32), build.bitcast(second, FLOAT32)) for first, second in halves]
 
 
 def is_dot_product(value: Expr) -> bool:

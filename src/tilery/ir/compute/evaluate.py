@@ -1,12 +1,13 @@
 """Evaluates a Compute with NumPy, as the reference for compiled code."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from functools import reduce
 
 import numpy as np
 
 from tilery.ir import interpreter, semantics
-from tilery.ir.compute.definition import Axis, Compute, Reducer
+from tilery.ir.compute.definition import Axis, Compute, Reducer, factors_in_words, is_dot_product
 from tilery.ir.expressions import Buffer, Expr, Op, Var, static
 from tilery.support.casting import convert
 from tilery.support.dtypes import Array
@@ -31,6 +32,11 @@ def evaluate(compute: Compute, arrays: Mapping[Buffer, Array], *, magnitudes: bo
     return output.reshape(tuple(map(static, compute.shape)))
 
 
+def _products(value: Expr) -> list[Sequence[Expr]]:
+    """The factors of each product that the value is the sum of."""
+    return [*factors_in_words(*value.operands[:2])] if is_dot_product(value) else [_factors(value)]
+
+
 def _factors(value: Expr) -> list[Expr]:
     """The factors of a product. `einsum` sums over them without an array of all the products."""
     if isinstance(value, Op) and value.name == "mul":
@@ -44,7 +50,7 @@ class _Evaluator:
     def __init__(self, compute: Compute, arrays: Mapping[Buffer, Array], magnitudes: bool) -> None:
         self._compute, self._arrays, self._magnitudes = compute, arrays, magnitudes
         self._dtype = compute.value.dtype
-        self._factors = _factors(compute.value) if compute.reducer is Reducer.SUM else [compute.value]
+        self._products = _products(compute.value) if compute.reducer is Reducer.SUM else [[compute.value]]
 
     def value(self, expression: Expr, box: Box, known: Mapping[Var, Array] | None = None) -> Array:
         """Evaluates over `box`. The result has a dimension for each axis, of length 1 where that is unused."""
@@ -66,12 +72,16 @@ class _Evaluator:
         shape = tuple(len(box[axis]) for axis in compute.parallel_axes)
         if compute.reducer is not None and not all(box.values()):
             return np.broadcast_to(self.value(compute.reducer.identity(self._dtype), {}), shape)
-        for factor in self._factors:
+        for factor in self._products[0]:
             used = [axis for axis in box if axis in factor.reads]
             if math.prod(len(box[axis]) for axis in used) > _MAX_ELEMENTS:
                 return self._reduced_in_halves(box, max(used, key=lambda axis: len(box[axis])))
         if compute.reducer is Reducer.SUM:
-            return self._summed_by_einsum(box)
+            with np.errstate(all="ignore"):
+                return convert(
+                    np.asarray(reduce(np.add, (self._summed_by_einsum(each, box) for each in self._products))),
+                    self._dtype,
+                )
         values = self.value(compute.value, box)
         if compute.reducer is not None:
             positions = tuple(position for position, axis in enumerate(box) if axis.reduces)
@@ -88,12 +98,12 @@ class _Evaluator:
             return semantics.apply(self._compute.reducer.value, self._dtype, halves)
         return np.concatenate(halves, self._compute.parallel_axes.index(axis))
 
-    def _summed_by_einsum(self, box: Box) -> Array:
+    def _summed_by_einsum(self, factors: Sequence[Expr], box: Box) -> Array:
         wide = np.dtype(np.float64) if self._dtype.is_float else self._dtype.numpy
         lengths = [len(span) for span in box.values()]
         operands: list[object] = []
         covered: set[int] = set()
-        for factor in self._factors:
+        for factor in factors:
             values = self.value(factor, box).astype(wide)
             positions = [position for position, length in enumerate(values.shape) if length > 1]
             operands += [(np.abs(values) if self._magnitudes else values).squeeze(), positions]
@@ -101,6 +111,4 @@ class _Evaluator:
         for position in sorted(set(range(len(box))) - covered):
             operands += [np.ones(lengths[position], wide), [position]]
         kept = [position for position, axis in enumerate(box) if not axis.reduces]
-        with np.errstate(all="ignore"):
-            total = np.asarray(np.einsum(*operands, kept, optimize=True))  # type: ignore[call-overload]
-        return convert(total, self._dtype)
+        return np.asarray(np.einsum(*operands, kept, optimize=True))  # type: ignore[call-overload]

@@ -63,8 +63,10 @@ class Partition:
     ) -> None:
         """A loop's body is `given` the buffers of its inputs, and those among `weights` are constant."""
         _check_schedulable(graph, plans)
-        self.machine = machine
-        self.graph = graph = _with_distinct_outputs(expanded(graph, plans, machine))
+        steps = expanded(graph, plans, machine)
+        self.graph = graph = _with_distinct_outputs(steps)
+        self.copies = graph.nodes.keys() - steps.nodes.keys()
+        """The uids of the nodes that only give an output memory of its own."""
         self.tensors = {node: buffer_for(node.name, node.type) for node in graph.all_nodes if not is_tuple(node)}
         self.tensors |= zip(graph.inputs_nodes, given, strict=False)
         self.outputs = [self.tensors[node] for node in graph.results]

@@ -284,7 +284,7 @@ class _GridLowering:
     def _check(self, step: Check) -> None:
         kind, template, text, *size = self._program.failures[step.failure]
         failure = kind, template + f"{{{len(step.values)}}}" * len(size), text
-        self._failures[code := int.from_bytes(hashlib.sha256(repr(failure).encode()).digest()[:6])] = failure
+        self._failures[code := int.from_bytes(hashlib.sha256(repr(failure).encode()).digest()[:6], "big")] = failure
         running = self._function.running
 
         def report() -> None:
