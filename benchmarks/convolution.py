@@ -48,7 +48,8 @@ def convolution(
     layouts["ORT"] = lambda y: from_ort(y).transpose(0, 2, 3, 1)
     name = f"{window}×{window}/{stride} {side}² {channels}→{filters}"
     name += f" in {groups} groups" * (groups > 1) + f", batch {batch}" * (batch > 1)
-    return Contest(name, partial(module, x), peers, 2 * module(x).size * w.size // filters, to_our_layout=layouts)
+    out = random(*module(x).shape)
+    return Contest(name, partial(module, x, out=out), peers, 2 * out.size * w.size // filters, to_our_layout=layouts)
 
 
 def _channels_last(image: torch.Tensor, weights: torch.Tensor, geometry: Geometry) -> Call:

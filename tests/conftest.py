@@ -45,7 +45,10 @@ def _is_for_another_target(item):
 
 
 def _needs_any(item, packages):
-    return any(name in packages for marker in item.iter_markers("needs") for name in marker.args)
+    """By its `needs` marker, or because it is a case for the back end of that name."""
+    marked = [name for marker in item.iter_markers("needs") for name in marker.args]
+    given = item.callspec.params.values() if hasattr(item, "callspec") else ()
+    return any(isinstance(name, str) and name in packages for name in (*marked, *given))
 
 
 def _is_too_large(item):

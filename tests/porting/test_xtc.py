@@ -180,7 +180,8 @@ def test_validation():
 @difference("`pmu_counters`")
 def test_an_event_that_cannot_be_counted():
     evaluator = matmul_backend().get_compiler().compile().get_evaluator(min_repeat_ms=0, pmu_counters=["gpu.cycles"])
-    with warnings.catch_warnings(record=True, action="always") as caught:
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
         results, code, message = evaluator.evaluate()
     assert (results, code, [str(each.message) for each in caught]) == ([-1], 0, [message]) and "gpu.cycles" in message
 

@@ -117,7 +117,7 @@ class Database:
     def _transaction(self, *, writes: bool) -> Iterator[sqlite3.Connection]:
         address = f"{self.path.absolute().as_uri()}?mode={'rwc' if writes else 'rw'}"
         try:
-            with closing(sqlite3.connect(address, _BUSY_SECONDS, isolation_level=None, uri=True)) as connection:
+            with closing(sqlite3.connect(address, timeout=_BUSY_SECONDS, isolation_level=None, uri=True)) as connection:
                 connection.execute("BEGIN IMMEDIATE" if writes else "BEGIN")
                 for statement in _SCHEMA if writes and self._is_empty(connection) else ():
                     connection.execute(statement)

@@ -16,11 +16,11 @@ from tilery.ir.hints import estimate
 
 _FEWEST_CHANNELS = 32
 """With fewer input or output channels, the transforms cost more than the products save."""
-_ROWS_PER_FETCH = 16
+_ROWS_PER_FETCH = 20
 """Fetching a weight from memory takes as long as multiplying it with this many rows."""
-_TRANSFORM_COST = 8
+_TRANSFORM_COST = 11
 """Transforming, storing and loading one number takes as long as this many multiplications."""
-_MOST_SHARE = 0.85
+_MOST_SHARE = 0.95
 """An algorithm must take less than this share of the direct one's time, to be worth its memory and its rounding."""
 
 

@@ -245,21 +245,24 @@ class _ContractionSchedule:
             overlap = NIBBLES_PER_WORD
         sketch.unroll(unrolled | {terms[-1]: self._decide("unroll", overlap, (1, 2, 3, 4, 8))})
         sketch.vectorize([vector])
-        for position in self._vector_inputs if step else ():
+        for position in self._vector_inputs if step and (self._fetches_ahead or not self._waits_for_rows) else ():
             sketch.prefetch_at(within[0], position, 1, sliver if feed is _Feed.SLIVER else block, 2)
         self._prefetch_vectors(terms[-1], sliver, walks_deep=summed[-1] is self._k_axis)
         if self._decide("prefetch results", False, YES_OR_NO):
             sketch.prefetch_at(middle[-1], None)
-        for number, operand in enumerate(shape.broadcast if row_steps else ()):
-            if self._decide(f"prefetch rows {number}", self._has_scattered_rows(operand), YES_OR_NO):
-                sketch.prefetch_at(middle[-1], operand.position, 1, row_steps[-1], 2)
+        if row_steps and self._decide("prefetch rows", self._waits_for_rows and step > 0, YES_OR_NO):
+            operands = dict.fromkeys(each.position for each in shape.broadcast)
+            for position in (*operands, *[None] * (self._depth == size(self._k_axis))):
+                sketch.prefetch_at(within[0] if step else middle[-1], position, 2, row_steps[-1], 2)
 
-    def _has_scattered_rows(self, operand: OperandAccess) -> bool:
-        """Whether A comes from beyond L2 in short rows that are pages apart, which no hardware prefetcher follows."""
-        sketch, row_bytes = self._sketch, self._terms * self._sketch.element_bytes
-        stride = min((step or 0 for step in operand.strides(self._shape.rows[-1])), default=0) * sketch.element_bytes
-        is_scattered = row_bytes <= KIB and stride >= 4 * KIB and self._rows * stride > 4 * sketch.target.l2_bytes
-        return is_scattered and not (operand.slides or self._slivers_outside or self._needs_packing(operand))
+    @property
+    def _waits_for_rows(self) -> bool:
+        """Whether B stays in cache while A and the results stream from memory, in bursts too short for the hardware."""
+        sketch, shape = self._sketch, self._shape
+        streamed = count(shape.batch) * self._rows * (self._terms + size(shape.columns)) * sketch.element_bytes
+        is_direct = all(each.is_plain(sketch.compute) and not self._needs_packing(each) for each in shape.broadcast)
+        is_resident = self._vector_bytes <= sketch.target.l2_bytes and not self._slivers_outside
+        return is_direct and is_resident and self._rows > _SOME_ROWS and streamed > 6 * sketch.target.l2_bytes
 
     def _task_grid(self, threads: int) -> TaskGrid:
         sketch, shape = self._sketch, self._shape
@@ -298,14 +301,18 @@ class _ContractionSchedule:
         shares = [scale ** (1 / len(open_axes)) for scale in scales]
         return [[math.ceil(size(axis) * (share if axis in open_axes else 1)) for axis in rows] for share in shares]
 
+    @property
+    def _fetches_ahead(self) -> bool:
+        """Whether the next sliver or panel of B is prefetched while this one is in use."""
+        is_distant = self._feed is _Feed.PANEL and self._vector_bytes > 8 * self._sketch.target.l2_bytes
+        return self._feed is _Feed.SLIVER or self._prefetches_weights or is_distant
+
     def _prefetch_interval(self) -> int:
-        """Every how many terms a share of the next sliver or panel is prefetched; 0 for never."""
-        step = max(1, 32 // self._loads_per_term)
+        """Every how many terms a share of the next sliver, panel or rows is prefetched; 0 for never."""
+        step = max(1, (16 if self._waits_for_rows else 64 if self._feed is _Feed.PANEL else 32) // self._loads_per_term)
         if self._feed is _Feed.SLIVER:  # more rows have more turns to share the lines among
             step = 4 if self._rows <= 24 else 8 if self._rows <= _FEW_ROWS else 16
-        is_distant = self._feed is _Feed.PANEL and self._vector_bytes > 8 * self._sketch.target.l2_bytes
-        step *= 1 + is_distant
-        pays = (self._feed is _Feed.SLIVER or self._prefetches_weights or is_distant) and self._depth >= 2 * step
+        pays = (self._fetches_ahead or self._waits_for_rows) and self._depth >= 2 * step
         return self._decide(
             "fetch step", step * pays, (each for each in (0, 4, 8, 16, 32, 64) if 2 * each <= self._depth)
         )

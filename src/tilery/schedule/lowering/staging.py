@@ -75,18 +75,35 @@ class Stager:
         self, read: Expr, load: Load, directive: Directive, nest: Nest, cursor: Cursor
     ) -> tuple[Block, StagedRead]:
         windows = [index_range(index, cursor.spans) for index in load.indices]
-        axes = [Axis(f"{load.buffer.name}{place}", span.reach) for place, span in enumerate(windows)]
-        spans = {axis: replace(span, origins=(build.index(0),)) for axis, span in zip(axes, windows, strict=True)}
+        # Pixels of a few channels are copied as one row, since each would fill only a little of a vector.
+        channels = self._short_run(windows)
+        box = list(windows)
+        if channels:
+            pixels = box[-2]
+            box[-2:] = [Span.of(pixels.origins, pixels.extent * channels, [each * channels for each in pixels.sizes])]
+        axes = [Axis(f"{load.buffer.name}{place}", span.reach) for place, span in enumerate(box)]
+        spans = {axis: replace(span, origins=(build.index(0),)) for axis, span in zip(axes, box, strict=True)}
         loops = [Loop.over(axis) for axis in axes]
         layout = self._layout(read, load, directive, loops, spans)
 
         def by_indices(indices: Sequence[Expr]) -> Expr:
-            pairs = zip(indices, windows, strict=True)
-            return layout.buffer[tuple(index - span.origin for index, span in pairs if span.largest > 1)]
+            places = [index - span.origin for index, span in zip(indices, windows, strict=True)]
+            if channels:
+                places[-2:] = [places[-2] * channels + places[-1]]
+            return layout.buffer[tuple(place for place, span in zip(places, box, strict=True) if span.largest > 1)]
 
-        indices = tuple(span.origin + axis for axis, span in zip(axes, windows, strict=True))
+        places = [*axes[:-1], axes[-1] // channels, axes[-1] % channels] if channels else axes
+        indices = tuple(span.origin + place for place, span in zip(places, windows, strict=True))
         fill = self.fill(layout, self.window_content(axes, read, indices, cursor), loops, nest, cursor.over(spans))
         return fill, StagedRead.window(layout.buffer, load, by_indices)
+
+    def _short_run(self, windows: Sequence[Span]) -> int | None:
+        """The extent of a window's last axis, if that is fixed and under half a vector, and the one before is long."""
+        if len(windows) < 2 or any(span.is_open for span in windows[-2:]):
+            return None
+        pixels, channels = windows[-2:]
+        is_short = 1 < channels.smallest == channels.largest < self.lanes // 2
+        return channels.largest if is_short and pixels.smallest >= self.lanes else None
 
     def window_content(
         self, axes: list[Axis], read: Expr, indices: Sequence[Expr], cursor: Cursor, wanted: Expr = TRUE

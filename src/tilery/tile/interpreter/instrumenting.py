@@ -82,16 +82,10 @@ class _Instrumenter(ast.NodeTransformer):
             sorted(self._local) if may_change_a_list(node) else changed_names(node, self._local),
         )
         return [
-            _unseen(
-                ast.If(
-                    _hook("merges", site, name),
-                    [
-                        ast.Assign(
-                            [ast.Name(name, ast.Store())], _hook("merged", site, name, ast.Name(name, ast.Load()))
-                        )
-                    ],
-                    [],
-                )
+            ast.If(
+                _hook("merges", site, name),
+                [ast.Assign([ast.Name(name, ast.Store())], _hook("merged", site, name, ast.Name(name, ast.Load())))],
+                [],
             )
             for name in names
         ]
@@ -111,7 +105,12 @@ class _Instrumenter(ast.NodeTransformer):
     def visit_If(self, node: ast.If) -> list[ast.stmt]:
         site, branch = site_of(node), self.generic_visit(node)
         branch.test = _hook("enter_branch", site, branch.test)
-        return [branch, *self._merges(node), _unseen(ast.Expr(_hook("leave", site)))]
+        # Each arm merges on its own last line. After the join, Python would pick either arm's line for a debugger.
+        for arm, given in ((branch.body, node.body), (branch.orelse, node.orelse)):
+            for statement in (*self._merges(node), ast.Expr(_hook("leave", site))):
+                _place(statement, (given[-1] if given else node).lineno)
+                arm.append(statement)
+        return [branch]
 
     def visit_For(self, node: ast.For) -> list[ast.stmt]:
         site, loop = site_of(node), self._loop(node)
@@ -122,7 +121,7 @@ class _Instrumenter(ast.NodeTransformer):
         site, loop = site_of(node), self._loop(node)
         loop.test = ast.BoolOp(ast.And(), [_hook("begin_iteration", site), loop.test])
         return [
-            _unseen(ast.Expr(_hook("enter_loop", site))),
+            ast.Expr(_hook("enter_loop", site)),
             *self._merges(node),
             loop,
             _unseen(ast.Expr(_hook("leave", site))),

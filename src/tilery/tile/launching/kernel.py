@@ -85,7 +85,7 @@ class Kernel(TileFunction):
         self._compilations: dict[Hashable, KernelCompilation] = {}
         self._fast_paths: dict[Hashable, KernelCompilation] = {}
         """A cache by `_fast_key`. The native dispatcher checks what that leaves out, such as strides and overlaps."""
-        self._latest: tuple[tuple[type, ...], Any, KernelCompilation] | None = None
+        self._latest: tuple[list[type], Any, KernelCompilation] | None = None
         """An inline cache before it: the latest launch's types, constants and code. The dispatcher checks dtypes."""
         self._constants_in = itemgetter(*self.constants) if self.constants else len
         self._gpu_compilations: dict[GpuCompilation, GpuCompilation] = {}
@@ -190,7 +190,7 @@ class Kernel(TileFunction):
         if get_current_device() is not None or _interceptor.get() is not None or config.interprets():
             return False
         try:
-            types, constants, latest = tuple(map(type, given)), self._constants_in(given), self._latest
+            types, constants, latest = [*map(type, given)], self._constants_in(given), self._latest
             if latest and latest[0] == types and latest[1] == constants and latest[2].attempt(blocks, given):
                 return True
             if (known := self._fast_paths.get(self._fast_key(given))) is None:
