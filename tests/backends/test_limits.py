@@ -44,6 +44,7 @@ def test_a_missing_primitive_raises_at_the_call_and_in_another_back_ends_schedul
         tilery.compile(s.backend.graph, backend=name, schedule=s.schedule())
 
 
+@pytest.mark.needs("tvm")
 def test_what_tvm_cannot_follow_raises_in_schedule():
     s = scheduler("tvm")
     s.split("k", {"head": 0, "rest": 5})
@@ -53,6 +54,7 @@ def test_what_tvm_cannot_follow_raises_in_schedule():
         s.schedule()
 
 
+@pytest.mark.needs("tvm")
 def test_tvm_does_not_ignore_a_fusion_under_an_outermost_reduction():
     graph = graph_of(lambda a, b: O.relu(O.matmul(a, b, name="N")), integers((8, 26)), integers((26, 16)))
     s = backend_class("tvm")(graph).get_scheduler(default_node="N")

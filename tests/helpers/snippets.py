@@ -12,9 +12,11 @@ from pathlib import Path
 _SNIPPET = re.compile(r"```(python|sh)\n(.*?)```\n(?:\n```text\n(.*?)```)?", re.DOTALL)
 
 
-def follow(page):
+def follow(page, has_torch=True):
     scope = {"__name__": "__main__"}
     for language, code, shown in _SNIPPET.findall(page.read_text(encoding="utf-8")):
+        if not has_torch and "import torch" in code:
+            continue
         printed = _python(code, scope, f"<{page.name} {len(code)}>") if language == "python" else _commands(code)
         if shown:  # the lanes are those of the machine that the page was written on
             assert re.sub(r"\d+ lanes", "", printed) == re.sub(r"\d+ lanes", "", shown), printed
@@ -38,4 +40,4 @@ def _commands(code):
 
 if __name__ == "__main__":
     for name in sys.argv[1:]:
-        follow(Path(name))
+        follow(Path(name), has_torch=False)

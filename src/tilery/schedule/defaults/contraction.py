@@ -252,8 +252,8 @@ class _ContractionSchedule:
             sketch.prefetch_at(middle[-1], None)
         if row_steps and self._decide("prefetch rows", self._waits_for_rows and step > 0, YES_OR_NO):
             operands = dict.fromkeys(each.position for each in shape.broadcast)
-            for position in (*operands, *[None] * (self._depth == size(self._k_axis))):
-                sketch.prefetch_at(within[0] if step else middle[-1], position, 2, row_steps[-1], 2)
+            for stream in (*operands, *[None] * (self._depth == size(self._k_axis))):  # None is the results
+                sketch.prefetch_at(within[0] if step else middle[-1], stream, 2, row_steps[-1], 2)
 
     @property
     def _waits_for_rows(self) -> bool:
