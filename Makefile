@@ -2,6 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 PYTEST := $(BIN)/pytest -q -n auto --maxprocesses 8 --dist worksteal -rsfE
+THIN := $(if $(THIRD),--third=$(THIRD))
 THROUGH_TRITON := $(addprefix tests/,tile/frontend tile/language tile/launching tile/test_random_kernels.py \
 	graph/ops kernels scatter gnn sparse)
 
@@ -14,16 +15,16 @@ test: $(VENV)/.dev
 	$(PYTEST) -m "not sweep and not gpu"
 
 test-gpu: $(VENV)/.gpu
-	$(PYTEST) -m gpu tests/gpu tests/test_documentation.py
-	$(PYTEST) --triton -m "not sweep and not cpu" $(THROUGH_TRITON)
+	$(PYTEST) $(THIN) -m gpu tests/gpu tests/test_documentation.py
+	$(PYTEST) $(THIN) --triton -m "not sweep and not cpu" $(THROUGH_TRITON)
 
 test-platforms: | $(BIN)/python
-	.ci/test-python 3.10
-	.ci/test-python 3.15
+	.ci/test-python 3.10 $(THIN)
+	.ci/test-python 3.15 $(THIN)
 	.ci/test-aarch64 $(BIN)/python
 
 sweep: $(VENV)/.dev
-	$(PYTEST) -m sweep
+	$(PYTEST) $(THIN) -m sweep
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .

@@ -3,36 +3,36 @@ import random
 from collections import defaultdict
 
 import pytest
+from helpers import absent
 
 import tilery
 from tilery.runtime.gpu.cuda import why_no_gpu
 
+MANY_CASES = 6
+
 
 def pytest_addoption(parser):
     parser.addoption("--triton", action="store_true", help="compile with the triton back end instead of for the CPU")
+    parser.addoption("--third", metavar="SEED", help="of each test with many cases, run the third that this seed picks")
     parser.addoption(
         "--without",
         type=lambda names: names.split(","),
         default=[],
-        help="leave out the files that cannot be imported for want of these packages, and the tests that `need` them",
+        help="leave out the tests that need one of these packages",
     )
 
 
-@pytest.hookimpl(wrapper=True)
-def pytest_make_collect_report(collector):
-    report = yield
-    if report.failed and any(
-        f"No module named '{name}'" in report.longreprtext for name in collector.config.option.without
-    ):
-        return pytest.CollectReport(report.nodeid, "passed", None, [])
-    return report
+def pytest_collection_finish():
+    absent.start_running()
 
 
 def pytest_configure(config):
+    config.add_cleanup((patch := pytest.MonkeyPatch()).undo)
+    if config.option.without:
+        absent.stand_in_for(config.option.without, patch)
     if config.option.triton:
         from helpers import through_triton
 
-        config.add_cleanup((patch := pytest.MonkeyPatch()).undo)
         through_triton.prefer_a_real_gpu(patch)
         through_triton.redirect(patch)
 
@@ -55,10 +55,28 @@ def _is_too_large(item):
     return item.get_closest_marker("large") is not None and why_no_gpu() is not None
 
 
-@pytest.hookimpl(tryfirst=True)  # before `-m` selects
+@pytest.hookimpl(wrapper=True)
 def pytest_collection_modifyitems(config, items):
+    _mark(items)
+    yield  # `-m` selects
+    kept = [item for item in items if not _needs_any(item, config.option.without)]
+    kept = _thinned(kept, config.option.third) if config.option.third else kept
+    config.hook.pytest_deselected(items=list(set(items) - set(kept)))
+    items[:] = kept
+
+
+def _thinned(items, seed):
+    cases, dropped = defaultdict(list), set()
+    for item in items:
+        cases[item.nodeid.partition("[")[0]].append(item)
+    for own in cases.values():
+        if len(own) >= MANY_CASES:
+            dropped.update(random.Random(seed).sample(own, len(own) * 2 // 3))
+    return [item for item in items if item not in dropped]
+
+
+def _mark(items):
     """Of a test that is marked `sample(n)`, a fixed random n cases run in `make test`, and the rest in `make sweep`."""
-    items[:] = [item for item in items if not _needs_any(item, config.option.without)]
     sampled = defaultdict(list)
     for item in items:
         if item.nodeid.startswith("tests/gpu/"):

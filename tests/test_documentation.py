@@ -18,7 +18,12 @@ SLOW_PAGES = ("tuning.md", "getting-started.md", "onnx.md")  # they tune, or dow
 MARKS = dict.fromkeys(SLOW_PAGES, pytest.mark.sweep) | {"gpu.md": pytest.mark.gpu}
 
 
-@pytest.mark.parametrize("page", [pytest.param(page, id=page.name, marks=MARKS.get(page.name, ())) for page in PAGES])
+def marks_of(page):
+    needs = [pytest.mark.needs("torch")] * ("import torch" in page.read_text())
+    return [*needs, MARKS[page.name]] if page.name in MARKS else needs
+
+
+@pytest.mark.parametrize("page", [pytest.param(page, id=page.name, marks=marks_of(page)) for page in PAGES])
 def test_a_pages_snippets_run_in_order(page, tmp_path, monkeypatch):
     if ".export(" in page.read_text() and not shutil.which("cc"):
         skip_outside_ci("export needs a C toolchain, and cc is not on PATH")
@@ -53,6 +58,7 @@ def test_the_npu_examples(name, says, tmp_path, monkeypatch, capsys):
     assert says in capsys.readouterr().out
 
 
+@pytest.mark.needs("torch")
 def test_pretrained_resnet_layers_match_torch_on_a_photograph():
     example = runpy.run_path(str(ROOT / "examples" / "resnet_photo.py"))
     try:

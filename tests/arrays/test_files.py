@@ -4,12 +4,12 @@ import copy
 import json
 import os
 import signal
+from importlib import import_module
 
 import numpy as np
 import pytest
 import safetensors
 import safetensors.numpy
-import safetensors.torch
 import torch
 from helpers.harness import downloaded, graph_of, integers, python
 from helpers.tensor_files import entry, file_bytes, random_bits, same_bits
@@ -37,7 +37,8 @@ def as_torch(array, dtype):
 @pytest.mark.parametrize("dtype", SHARED_DTYPES)
 def test_both_directions_bit_for_bit(path, dtype):
     ours = {str(shape): random_bits(dtype, shape) for shape in SHAPES}
-    safetensors.torch.save_file({name: as_torch(array, dtype) for name, array in ours.items()}, path, {"by": "them"})
+    tensors = {name: as_torch(array, dtype) for name, array in ours.items()}
+    import_module("safetensors.torch").save_file(tensors, path, {"by": "them"})
     for mmap in (True, False):
         loaded = A.load(path, mmap)
         assert loaded.metadata == {"by": "them"} and loaded.keys() == ours.keys()

@@ -44,3 +44,28 @@ def test_nan_stays_in_its_group():
 def test_the_groups_must_divide_the_channels():
     with pytest.raises(tilery.GraphError, match="must divide the 5 channels, got 2"):
         graph_of(lambda x: group_normalised(x, 2, 1e-5)[0], normal((1, 5, 3)))
+
+
+def channels_last(x, groups):
+    graph = graph_of(
+        lambda x: O.transpose(group_normalised(O.transpose(x, (0, 3, 1, 2)), groups, 1e-5)[0], (0, 2, 3, 1)), x
+    )
+    return optimised(graph, uses_winograd=False), normalised(x.transpose(0, 3, 1, 2), groups).transpose(0, 2, 3, 1)
+
+
+@pytest.mark.cpu
+@pytest.mark.parametrize(("channels", "groups"), [(12, 3), (4096, 1)])
+def test_an_npu_takes_any_number_of_channels(channels, groups):
+    graph, expected = channels_last(x := normal((2, 2, 3, channels)), groups)
+    np.testing.assert_allclose(tilery.compile(graph, device="npu")(tilery.runtime.tensor(x)).numpy(), expected, 0, 1e-5)
+
+
+@pytest.mark.large
+def test_float64_keeps_its_digits_if_the_first_element_is_far_out():
+    x = normal((1, 128, 128, 4), "float64")
+    x[0, 0, 0, 0] = 1e3
+    graph, expected = channels_last(x, 1)
+    np.testing.assert_allclose(tilery.compile(graph)(x), expected, 1e-13, 1e-14)
+    np.testing.assert_allclose(
+        tilery.compile(graph_of(lambda x: group_normalised(x, 1, 1e-5)[0], x))(x), expected, 1e-13, 1e-14
+    )

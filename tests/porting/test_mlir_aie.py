@@ -118,7 +118,14 @@ def test_the_defaults_of_the_options():
 
 
 @difference("never share memory")
-@pytest.mark.parametrize("raw", [lambda tensor: tensor.data, R.NpuTensor.numpy, R.NpuTensor.to_torch])
+@pytest.mark.parametrize(
+    "raw",
+    [
+        lambda tensor: tensor.data,
+        R.NpuTensor.numpy,
+        pytest.param(R.NpuTensor.to_torch, marks=pytest.mark.needs("torch")),
+    ],
+)
 @pytest.mark.parametrize("notice", ["dispatch", "pull"])
 def test_a_raw_write_is_stale_on_the_device_and_caught_on_request(increment, monkeypatch, raw, notice):
     unchecked = R.zeros(32, dtype="int32")

@@ -11,6 +11,7 @@ from torch.autograd import gradcheck
 
 from tilery import gnn
 
+pytestmark = pytest.mark.needs("torch")
 PROGRAM = """
     import importlib.util, json, threading, time, pytest, torch, tilery.compat
     seen = {"before": [hasattr(torch, "npu"), importlib.util.find_spec("torch_npu") is not None]}

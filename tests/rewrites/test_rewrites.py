@@ -157,3 +157,8 @@ def test_resize_and_group_norm_take_few_kernels_in_either_layout(nodes, kernels)
     assert operators(nodes.format("x", "y")) == kernels
     between = operators(f"a = Conv(x, w)  {nodes.format('a', 'b')}  y = Conv(b, w)")
     assert between == ["conv2d", *kernels, "conv2d", "transpose"]
+
+
+def test_an_instance_norm_of_no_channels_is_empty():
+    model = model_of("(float[2,0,3] x) => (float y) { y = InstanceNormalization(x, s, s) }", s=normal((0,)))
+    assert tilery.compile(tilery.from_onnx(model))(normal((2, 0, 3))).shape == (2, 0, 3)

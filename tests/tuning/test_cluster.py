@@ -59,6 +59,7 @@ def test_a_cluster(monkeypatch):
         cluster.shutdown()
 
 
+@pytest.mark.needs("ray")
 def test_an_address_where_nothing_listens():
     with socket.socket() as silent:
         silent.bind(("127.0.0.1", 0))

@@ -51,7 +51,7 @@ class GraphCompilation(Compilation):
             lowered = lower_graph(
                 self.graph,
                 self.plans,
-                self.target.without_bfloat16() if self.generator.is_portable else self.target,
+                self.generator.usable(self.target),
                 self.device,
                 is_traced=self.is_traced,
                 is_profiled=self.is_profiled,

@@ -41,6 +41,10 @@ class Generator(ABC):
     def assembly(self, sources: Sequence[str], target: Target) -> str:
         return "".join(self.unit_assembly(source, target) for source in sources)
 
+    def usable(self, target: Target) -> Target:
+        """The target to lower for: it has only the special instructions that this generator can select."""
+        return target.without_bfloat16() if self.is_portable else target
+
     def stages(self, program: Program, target: Target) -> Iterator[tuple[str, Program]]:
         return pipeline.stages(program, target, portable=self.is_portable)
 

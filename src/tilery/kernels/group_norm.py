@@ -37,62 +37,78 @@ def _statistics(pivot: Any, total: Any, squares: Any, count: Any, epsilon: Any, 
 
 
 @tile.jit
-def _channels_first(x_ptr: Any, out_ptr: Any, members: int, pixels: int, epsilon: float, size: ConstExpr[int]) -> None:
-    """A block has one group of one image, which is contiguous, and reads `size` elements at a time."""
-    group, length = tile.block_idx(), members * pixels
-    x = tile.global_tensor(x_ptr, [tile.block_num(), length])[group]
+def _passes(x: Any) -> Any:
+    """float64 has no digits to spare, so a first pass moves its pivot to the mean."""
+    return tile.static_range(2 if x.dtype == tile.float64 else 1)
+
+
+@tile.jit
+def _one_group(
+    x_ptr: Any, out_ptr: Any, groups: int, members: int, rows: int, length: int, epsilon: float, size: ConstExpr[int]
+) -> None:
+    """A block has one group of one image: `rows` contiguous runs of that length, read `size` elements at a time."""
+    block = tile.block_idx()
+    x = tile.global_tensor(x_ptr, [tile.block_num() // groups, rows, groups, length])[block // groups]
     out = tile.global_tensor(out_ptr, [3, tile.block_num(), members])
-    pivot = tile.copy_in(x, [0], [1]).to(tile.float64)
+    pivot = tile.copy_in(x[0][block % groups], [0], [1]).to(tile.float64) if rows > 0 else tile.zeros([1], tile.float64)
     total, squares = tile.zeros([1], tile.float64), tile.zeros([1], tile.float64)
-    for column in range(0, length, size):
-        gaps = tile.copy_in(x, [column], [size]).to(tile.float64) - pivot
-        if length - column < size:
-            gaps = tile.where(tile.arange(size) < length - column, gaps, 0)
-        total += gaps.sum()
-        squares += (gaps * gaps).sum()
-    results = _statistics(pivot, total, squares, length, epsilon, out.dtype)
+    for _ in _passes(x):
+        pivot, total, squares = pivot + total / (rows * length), total * 0, squares * 0
+        for row in range(rows):
+            for column in range(0, length, size):
+                gaps = tile.copy_in(x[row][block % groups], [column], [size]).to(tile.float64) - pivot
+                if length - column < size:
+                    gaps = tile.where(tile.arange(size) < length - column, gaps, 0)
+                total += gaps.sum()
+                squares += (gaps * gaps).sum()
+    results = _statistics(pivot, total, squares, rows * length, epsilon, out.dtype)
     for place in tile.static_range(3):
         for member in range(0, members, 16):
-            tile.copy_out(results[place].broadcast_to(16), out[place][group], [member])
+            tile.copy_out(results[place].broadcast_to(16), out[place][block], [member])
 
 
 @tile.jit(portable=False)
-def _channels_last(
+def _adjacent_groups(
     x_ptr: Any, out_ptr: Any, batch: int, channels: ConstExpr[int], members: ConstExpr[int], pixels: int,
     epsilon: float, groups: ConstExpr[int], height: ConstExpr[int],
 ) -> None:  # fmt: skip
-    """A block has several `groups` of one image, and sums each channel down the pixels, `height` at a time."""
-    width = groups * members
+    """A block has several `groups` of a channels-last image, and sums each channel down `height` pixels at a time."""
+    width, count = groups * members, members * pixels
     image, start = tile.block_idx() // (channels // width), tile.block_idx() % (channels // width) * width
     x = tile.global_tensor(x_ptr, [batch, pixels, channels])[image]
     out = tile.global_tensor(out_ptr, [3, batch * channels])
     pivot = tile.copy_in(x, [0, start], [1, width]).to(tile.float64).reshape(groups, members)[:, :1]
-    pivots = pivot.broadcast_to(groups, members).reshape(width)
-    total, squares = tile.zeros([width], tile.float64), tile.zeros([width], tile.float64)
-    for row in range(0, pixels, height):
-        gaps = tile.copy_in(x, [row, start], [height, width]).to(tile.float64) - pivots
-        gaps = tile.where(tile.arange(height).reshape(height, 1) < pixels - row, gaps, 0)
-        total += gaps.sum(0)
-        squares += (gaps * gaps).sum(0)
-    by_group = [each.reshape(groups, members).sum(1, keep_dims=True) for each in (total, squares)]
-    results = _statistics(pivot, by_group[0], by_group[1], members * pixels, epsilon, out.dtype)
+    total = squares = tile.zeros([groups, 1], tile.float64)
+    for _ in _passes(x):
+        pivot += total / count
+        pivots = pivot.broadcast_to(groups, members).reshape(width)
+        sums, square_sums = tile.zeros([width], tile.float64), tile.zeros([width], tile.float64)
+        for row in range(0, pixels, height):
+            gaps = tile.copy_in(x, [row, start], [height, width]).to(tile.float64) - pivots
+            gaps = tile.where(tile.arange(height).reshape(height, 1) < pixels - row, gaps, 0)
+            sums += gaps.sum(0)
+            square_sums += (gaps * gaps).sum(0)
+        total, squares = [each.reshape(groups, members).sum(1, keep_dims=True) for each in (sums, square_sums)]
+    results = _statistics(pivot, total, squares, count, epsilon, out.dtype)
     for place in tile.static_range(3):
-        tile.copy_out(
-            results[place].broadcast_to(groups, members).reshape(width), out[place], [image * channels + start]
-        )
+        by_channel = results[place].broadcast_to(groups, members).reshape(width)
+        tile.copy_out(by_channel, out[place], [image * channels + start])
 
 
-def _launch(groups: int, epsilon: float, is_channels_last: bool, x: Any, out: Any) -> None:
-    batch, channels = x.shape[0], x.shape[-1 if is_channels_last else 1]
-    pixels, members = math.prod(x.shape[1:-1] if is_channels_last else x.shape[2:]), channels // groups
-    if not is_channels_last:
-        size = even_block(max(1, estimate(formula_of(members * pixels))), _TILE_ELEMENTS, 64)
-        _channels_first[batch * groups](x, out, members, pixels, epsilon, size)
-        return
-    divisors = [each for each in range(1, groups + 1) if groups % each == 0]
+def _launch_each_group(groups: int, epsilon: float, is_channels_last: bool, x: Any, out: Any) -> None:
+    """It suits any device and layout, but reads a channels-last tensor slowly."""
+    members = out.shape[-1] // groups
+    rows, length = (math.prod(x.shape[1:-1]), members) if is_channels_last else (1, members * math.prod(x.shape[2:]))
+    size = even_block(max(1, estimate(formula_of(length))), _TILE_ELEMENTS, 64)
+    _one_group[x.shape[0] * groups](x, out, groups, members, rows, length, epsilon, size)
+
+
+def _launch_adjacent_groups(groups: int, epsilon: float, x: Any, out: Any) -> None:
+    batch, channels, pixels = x.shape[0], int(x.shape[-1]), math.prod(x.shape[1:-1])
+    members, divisors = channels // groups, [each for each in range(1, groups + 1) if groups % each == 0]
     together = min(divisors, key=lambda each: abs(math.log(each * members / _BLOCK_CHANNELS)))
     height = max(1, min(16, 2 * _TILE_ELEMENTS // (together * members)))
-    _channels_last[batch * (groups // together)](x, out, batch, channels, members, pixels, epsilon, together, height)
+    _adjacent_groups[batch * (groups // together)](x, out, batch, channels, members, pixels, epsilon, together, height)
 
 
 @register("group_statistics")
@@ -109,9 +125,11 @@ def _group_statistics(groups: Any, epsilon: Any, channels_last: Any = False) -> 
         return TensorType((3, x.shape[0], channels), "float64" if x.dtype == "float64" else "float32")
 
     attrs = {"groups": count, "epsilon": addend, "channels_last": is_last}
-    return TileOperator(
-        "group_statistics", attrs, output_type, [partial(_launch, count, addend, is_last)], is_built_in=True
-    )
+    choices = [
+        *[partial(_launch_adjacent_groups, count, addend)] * is_last,
+        partial(_launch_each_group, count, addend, is_last),
+    ]
+    return TileOperator("group_statistics", attrs, output_type, choices, is_built_in=True)
 
 
 def group_normalised(x: Value, groups: int, epsilon: float) -> tuple[Value, Value, Value]:

@@ -17,7 +17,8 @@ SETUP = """
                 O.tanh(O.tensor((size, 70), "float32") @ O.constant(np.ones((70, size), "f")))
         return builder.graph
     def press_ctrl_c(after):
-        signal.signal(signal.SIGALRM, signal.default_int_handler)
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        signal.signal(signal.SIGALRM, lambda *_: signal.raise_signal(signal.SIGINT))
         signal.setitimer(signal.ITIMER_REAL, after)
     def is_interrupted(call):
         try:

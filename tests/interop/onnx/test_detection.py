@@ -2,6 +2,7 @@
 
 import importlib
 
+import pytest
 from helpers.harness import assert_matches, no_compilation
 from helpers.models import with_onnx_runtime
 from helpers.paths import ROOT
@@ -9,6 +10,7 @@ from helpers.paths import ROOT
 import tilery
 
 
+@pytest.mark.needs("torch")
 def test_one_module_finds_the_same_objects_in_scenes_of_any_size(monkeypatch):
     monkeypatch.syspath_prepend(ROOT)
     detection = importlib.import_module("benchmarks.detection")

@@ -1,6 +1,8 @@
 """The calls into LLVM: parses a module's text, optimises it, and emits code for a target."""
 
 import re
+import signal
+import threading
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import cache
@@ -59,7 +61,7 @@ def _module(text: str, target: Target) -> Iterator[tuple[Any, Any]]:
     """The target machine and the linked module. Only the first module is optimised: `link_foreign` did the others."""
     optimise = not text.startswith(NOT_OPTIMISED)
     features = ",".join(f"+{feature}" for feature in sorted(target.features))
-    with forks.postponed(), ExitStack() as owned:
+    with _ctrl_c_deferred(), forks.postponed(), ExitStack() as owned:
         initialise()
         description = llvm.Target.from_triple(target.triple)
         machine = description.create_target_machine(
@@ -77,6 +79,23 @@ def _module(text: str, target: Target) -> Iterator[tuple[Any, Any]]:
         for other in others:
             module.link_in(llvm.parse_assembly(other, context))
         yield machine, module
+
+
+@contextmanager
+def _ctrl_c_deferred() -> Iterator[None]:
+    """Raises KeyboardInterrupt after the block. Inside, it could land in one of llvmlite's finalisers and be lost."""
+    is_main = threading.current_thread() is threading.main_thread()
+    if not is_main or signal.getsignal(signal.SIGINT) is not signal.default_int_handler:
+        yield
+        return
+    presses: list[int] = []
+    signal.signal(signal.SIGINT, lambda number, _: presses.append(number))
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        if presses:
+            raise KeyboardInterrupt
 
 
 def _optimise(module: Any, machine: Any, *, with_loops: bool) -> None:

@@ -1,4 +1,7 @@
-"""Non-temporal stores, which spare memory the read of each line that is about to be overwritten."""
+"""Non-temporal stores, which spare memory the read of each line that is about to be overwritten.
+
+They need no fence of their own: a thread ends its tasks with an atomic update, which drains them.
+"""
 
 STREAMED_BYTES = 16
 """They need this alignment, which NumPy's arrays have, and LLVM splits a longer vector into such pieces."""

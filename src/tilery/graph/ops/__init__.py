@@ -9,6 +9,7 @@ Read `movement` first, for the shape of an operator, and then:
 - `inverse_functions`: more scalar functions, by polynomials;
 - `reduction`, `extrema`, `contraction`, `windows`, `resizing`: reductions, matmul, convolution and pooling;
 - `quantisation`, then `quantised_operands`, `words`, `integer_products` and `block_products`: products of bytes;
+- `bfloat16_products`, `products`: products of bfloat16 pairs, and the operator that chooses among all those;
 - `slicing`, `padding`, `concatenation`, `creation`, `gather`: operators that only move or make data;
 - `indices`, `spans`, `scatter`, `scan`, `state`: opaque operators, which write their own loops with `tasks`;
 - `ordering`, `sorting`, `suppression`, `regions`, `linear_attention`: more opaque operators;

@@ -14,8 +14,8 @@ from tilery.graph.expansion import ExpandingOperator
 from tilery.graph.operator import Operator, register
 from tilery.graph.ops import checks
 from tilery.graph.ops.checks import shape_text
-from tilery.graph.ops.integer_products import Product
 from tilery.graph.ops.movement import reshape
+from tilery.graph.ops.products import Product
 from tilery.graph.sizes import dimension_of
 from tilery.graph.types import buffer_for
 from tilery.ir.build import cast, reindex

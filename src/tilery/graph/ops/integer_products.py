@@ -18,15 +18,13 @@ from tilery.graph.builder import Value, apply
 from tilery.graph.expansion import ExpandingOperator
 from tilery.graph.node import Node
 from tilery.graph.operator import Operator
-from tilery.graph.ops.bfloat16_products import bfloat16_source, paired_product
 from tilery.graph.ops.block_products import block_product, fits_blocks
 from tilery.graph.ops.composition import dtype_of, shape_of, with_dtype, with_shape
 from tilery.graph.ops.quantised_operands import QuantisedOperand, holds_bytes, quantised_operand
 from tilery.graph.ops.words import WORD_BYTES, columns_as_words, rows_as_words
 from tilery.graph.types import Tensor
-from tilery.support.dtypes import INT8, INT32, UINT8, DType, as_dtype, promote
+from tilery.support.dtypes import INT8, INT32, UINT8, DType, as_dtype
 from tilery.support.keywords import formerly
-from tilery.support.target import Target
 
 _MOST_EXACT_TERMS = (1 << 31) // (255 * 255)
 """A longer sum of dequantised bytes could overflow int32, and stays a sum of floats."""
@@ -34,22 +32,15 @@ _FEWEST_TERMS, _FEWEST_COLUMNS = 3, 4
 """With fewer, most of each word or vector would be padding."""
 
 
-class Product(ExpandingOperator):
+class IntegerProduct(ExpandingOperator):
     """A matmul or a convolution. It sums over the last axis of `a` and the last but one of `b`."""
 
     def may_expand(self, operands: Sequence[Node]) -> bool:
-        return all(map(holds_bytes, operands)) or None not in map(bfloat16_source, operands)
+        return all(map(holds_bytes, operands))
 
     @formerly(inputs="tensors")
     def forward(self, inputs: Sequence[Tensor]) -> list[Tensor]:
         return Operator.forward(self, inputs)
-
-    def cpu_steps(self, target: Target, *operands: Value) -> Value | None:
-        a, b = map(bfloat16_source, operands)
-        if a is None or b is None or not target.bfloat16_dot_product:
-            return self.steps(*operands)
-        total = paired_product(self.name, self.attrs, a, b)
-        return None if total is None else with_dtype(total, promote(*map(dtype_of, operands)))
 
     def gpu_steps(self, *operands: Value) -> Value | None:
         """Tensor cores take signed bytes on both sides, and need no words."""

@@ -29,8 +29,8 @@ from tilery.graph.ops.composition import (
 )
 from tilery.graph.ops.contraction import contraction
 from tilery.graph.ops.fast_convolution import by_winograd
-from tilery.graph.ops.integer_products import Product
 from tilery.graph.ops.padding import as_padding, margins_of, padded_read, plane_padding
+from tilery.graph.ops.products import Product
 from tilery.graph.ops.reduction import reduction
 from tilery.graph.sizes import dimension_of, size_of
 from tilery.graph.types import as_shape, buffer_for

@@ -44,7 +44,7 @@ class KernelCompilation(Compilation):
         """The structured IR, and the notes on what got storage."""
         kernel, is_traced = self.specialisation, self.is_traced
         record = call_record(kernel.code_parameters)
-        target = self.target.without_bfloat16() if self.generator.is_portable else self.target
+        target = self.generator.usable(self.target)
         lowered = lower(kernel.program, target, record, kernel.sizes, is_traced=is_traced)
         main = entry_point(self.name, kernel.code_parameters, kernel.sizes, record, lowered.body, is_traced=is_traced)
         return Program(main, log=log_buffer(self.device.cores) if is_traced else None), lowered.stored

@@ -7,6 +7,7 @@ import os
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, suppress
 from contextvars import ContextVar
+from dataclasses import dataclass
 from enum import Enum
 from functools import partial, update_wrapper
 from operator import itemgetter
@@ -64,6 +65,15 @@ def traced_launcher(launchable: Any, grid: Any) -> Any:
     return partial(traced_launch, launchable, grid)
 
 
+@dataclass(frozen=True)
+class _Launch:
+    """The types and the constants of a launch's arguments, and the code that it ran."""
+
+    types: list[type]
+    constants: Any
+    code: KernelCompilation
+
+
 class Kernel(TileFunction):
     """Made by `jit`. `kernel[blocks](arguments)` launches it, and other kernels may call it."""
 
@@ -85,9 +95,9 @@ class Kernel(TileFunction):
         self._compilations: dict[Hashable, KernelCompilation] = {}
         self._fast_paths: dict[Hashable, KernelCompilation] = {}
         """A cache by `_fast_key`. The native dispatcher checks what that leaves out, such as strides and overlaps."""
-        self._latest: tuple[list[type], Any, KernelCompilation] | None = None
-        """An inline cache before it: the latest launch's types, constants and code. The dispatcher checks dtypes."""
-        self._constants_in = itemgetter(*self.constants) if self.constants else len
+        self._latest: _Launch | None = None
+        """An inline cache before it. It leaves out the dtypes too, which the dispatcher checks."""
+        self._constants_in = itemgetter(*self.constants) if self.constants else lambda _: ()
         self._gpu_compilations: dict[GpuCompilation, GpuCompilation] = {}
         self._gpu_fast_paths: dict[Hashable, GpuCompilation] = {}
         self.token = token_for(self)
@@ -191,11 +201,11 @@ class Kernel(TileFunction):
             return False
         try:
             types, constants, latest = [*map(type, given)], self._constants_in(given), self._latest
-            if latest and latest[0] == types and latest[1] == constants and latest[2].attempt(blocks, given):
+            if latest and (latest.types, latest.constants) == (types, constants) and latest.code.attempt(blocks, given):
                 return True
             if (known := self._fast_paths.get(self._fast_key(given))) is None:
                 return False
-            self._latest = types, constants, known
+            self._latest = _Launch(types, constants, known)
             return known.attempt(blocks, given)
         except (TypeError, OverflowError):  # a constant that is a list, or an integer that is too long
             return False

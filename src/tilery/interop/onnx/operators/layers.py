@@ -75,12 +75,19 @@ def _batch_norm(x: Any, scale: Any, bias: Any, mean: Any, variance: Any, *, epsi
 def _instance_norm(x: Any, scale: Any, bias: Any, *, epsilon: float) -> Any:
     """torch exports a group norm as this, between two reshapes. The first is looked through, as it would be a copy."""
     batch, groups, *_ = shape(x)
-    if not isinstance(groups, int):
+    if not isinstance(groups, int) or not groups:
         return _per_channel(O.layer_norm(as_rows(widened(x), 2), epsilon=epsilon), x, scale, bias)
     source = x
     if x.operator.name == "reshape" and len(whole := shape(x.sources[0])) > 2 and whole[0] == batch:
-        source = x.sources[0] if groups and isinstance(whole[1], int) and whole[1] % groups == 0 else x
-    return with_shape(_group_norm(source, scale, bias, epsilon=epsilon, num_groups=groups or 1, opset=18), shape(x))
+        source = x.sources[0] if isinstance(whole[1], int) and whole[1] % groups == 0 else x
+    scale, bias = (_for_each_channel(each, groups, shape(source)[1]) for each in (scale, bias))
+    return with_shape(_per_channel(group_normalised(source, groups, epsilon)[0], source, scale, bias), shape(x))
+
+
+def _for_each_channel(by_group: Any, groups: int, channels: Any) -> Any:
+    if channels == groups:
+        return by_group
+    return with_shape(O.broadcast_to(along(by_group, 0, 2), [groups, channels // groups]), [channels])
 
 
 def _per_channel(normal: Any, x: Any, scale: Any, bias: Any) -> Any:
@@ -97,9 +104,8 @@ def _group_norm(
     channels = shape(x)[1]
     if num_groups < 1 or (isinstance(channels, int) and channels % num_groups):
         raise GraphError(f"num_groups must divide the {channels} channels, got {num_groups}")
-    if opset < 21 and channels != num_groups:  # until then there is one scale and one bias for each group
-        spread = [num_groups, channels // num_groups]
-        scale, bias = (with_shape(O.broadcast_to(along(each, 0, 2), spread), [channels]) for each in (scale, bias))
+    if opset < 21:  # until then there is one scale and one bias for each group
+        scale, bias = (_for_each_channel(each, num_groups, channels) for each in (scale, bias))
     return _per_channel(group_normalised(x, num_groups, epsilon)[0], x, scale, bias)
 
 
