@@ -8,12 +8,10 @@ from helpers import absent
 import tilery
 from tilery.runtime.gpu.cuda import why_no_gpu
 
-MANY_CASES = 6
-
 
 def pytest_addoption(parser):
     parser.addoption("--triton", action="store_true", help="compile with the triton back end instead of for the CPU")
-    parser.addoption("--third", metavar="SEED", help="of each test with many cases, run the third that this seed picks")
+    parser.addoption("--third", metavar="SEED", help="of each test's cases, run the third that this seed picks")
     parser.addoption(
         "--without",
         type=lambda names: names.split(","),
@@ -70,8 +68,7 @@ def _thinned(items, seed):
     for item in items:
         cases[item.nodeid.partition("[")[0]].append(item)
     for own in cases.values():
-        if len(own) >= MANY_CASES:
-            dropped.update(random.Random(seed).sample(own, len(own) * 2 // 3))
+        dropped.update(random.Random(seed).sample(own, len(own) * 2 // 3))
     return [item for item in items if item not in dropped]
 
 
