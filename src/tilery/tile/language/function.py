@@ -43,7 +43,7 @@ class TileFunction:
         if any(each.kind in (each.VAR_POSITIONAL, each.VAR_KEYWORD) for each in declared):
             raise ArgumentError(f"jit: {python.__name__} cannot take *args or **kwargs; pass a tuple")
         self.parameters = [each.name for each in declared]
-        self.constants = [place for place, each in enumerate(declared) if "ConstExpr" in str(each.annotation)]
+        self.constants = tuple(place for place, each in enumerate(declared) if "ConstExpr" in str(each.annotation))
         self._positional = sum(each.kind is not each.KEYWORD_ONLY for each in declared)
         self._defaults = {each.name: each.default for each in declared if each.default is not each.empty}
 

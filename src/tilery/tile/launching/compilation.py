@@ -1,7 +1,6 @@
 """The compile driver's front end for tile kernels, and the text of `explain`."""
 
 from dataclasses import dataclass
-from typing import Any
 
 from tilery.codegen.cache import Artifact
 from tilery.codegen.device import Device
@@ -31,14 +30,6 @@ class KernelCompilation(Compilation):
     @property
     def name(self) -> str:
         return self.specialisation.name
-
-    def attempt(self, blocks: int, given: tuple[Any, ...]) -> bool:
-        """Runs a launch, unless a captured value has changed or the dispatcher declines. Returns whether it ran."""
-        specialisation, executable = self.specialisation, self.executable
-        if not specialisation.captures.are_unchanged():
-            return False
-        picked = specialisation.pick((*given, blocks))
-        return executable.attempt(picked) >= 0 or executable.attempt_on_torch(picked)
 
     def _lowered(self) -> tuple[Program, list[str]]:
         """The structured IR, and the notes on what got storage."""

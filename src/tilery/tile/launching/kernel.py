@@ -7,10 +7,8 @@ import os
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, suppress
 from contextvars import ContextVar
-from dataclasses import dataclass
 from enum import Enum
 from functools import partial, update_wrapper
-from operator import itemgetter
 from typing import Any
 
 import numpy as np
@@ -38,6 +36,7 @@ from tilery.tile.launching.compilation import KernelCompilation
 from tilery.tile.launching.export import export_launch
 from tilery.tile.launching.gpu import GpuCompilation
 from tilery.tile.launching.grids import HINT_NAMES, LaunchGrid, as_grid, flattened, hints_in
+from tilery.tile.launching.guards import GuardedCall, guarded_call
 from tilery.tile.launching.interpreter import interpret_blocks
 from tilery.tile.launching.specialisation import Specialisation
 from tilery.tile.launching.tokens import token_for
@@ -65,15 +64,6 @@ def traced_launcher(launchable: Any, grid: Any) -> Any:
     return partial(traced_launch, launchable, grid)
 
 
-@dataclass(frozen=True)
-class _Launch:
-    """The types and the constants of a launch's arguments, and the code that it ran."""
-
-    types: list[type]
-    constants: Any
-    code: KernelCompilation
-
-
 class Kernel(TileFunction):
     """Made by `jit`. `kernel[blocks](arguments)` launches it, and other kernels may call it."""
 
@@ -95,9 +85,8 @@ class Kernel(TileFunction):
         self._compilations: dict[Hashable, KernelCompilation] = {}
         self._fast_paths: dict[Hashable, KernelCompilation] = {}
         """A cache by `_fast_key`. The native dispatcher checks what that leaves out, such as strides and overlaps."""
-        self._latest: _Launch | None = None
+        self._latest: GuardedCall | None = None
         """An inline cache before it. It leaves out the dtypes too, which the dispatcher checks."""
-        self._constants_in = itemgetter(*self.constants) if self.constants else lambda _: ()
         self._gpu_compilations: dict[GpuCompilation, GpuCompilation] = {}
         self._gpu_fast_paths: dict[Hashable, GpuCompilation] = {}
         self.token = token_for(self)
@@ -200,13 +189,12 @@ class Kernel(TileFunction):
         if get_current_device() is not None or _interceptor.get() is not None or config.interprets():
             return False
         try:
-            types, constants, latest = [*map(type, given)], self._constants_in(given), self._latest
-            if latest and (latest.types, latest.constants) == (types, constants) and latest.code.attempt(blocks, given):
+            if (latest := self._latest) and latest(blocks, given):
                 return True
             if (known := self._fast_paths.get(self._fast_key(given))) is None:
                 return False
-            self._latest = _Launch(types, constants, known)
-            return known.attempt(blocks, given)
+            latest = self._latest = guarded_call(known, given, self.constants)
+            return latest(blocks, given)
         except (TypeError, OverflowError):  # a constant that is a list, or an integer that is too long
             return False
 
