@@ -38,3 +38,39 @@ def test_it_multiplies_pairs_and_prefetches(cpu, instruction, monkeypatch):
     assembly = kernel_from(ACCUMULATING.format(left=0, right=0)).assembly(a, b, np.ones((64, 64), "f4"), 64, 64, 64)
     assert instruction in assembly
     assert re.search("prefetcht1|pldl2keep", assembly)
+
+
+BLOCKED = """
+def kernel(a, b, c, m: int, n: int, k: int):
+    a, b = asc2.global_tensor(a, [m, k]), asc2.global_tensor(b, [k, n])
+    total = asc2.zeros_acc([{rows}, {columns}], asc2.float32)
+    for start in range(0, k, {depth}):
+        left = asc2.copy_in(a, [0, start], [{rows}, {depth}])
+        right = asc2.copy_in(b, [start, 0], [{depth}, {columns}], pad_value=3)
+        asc2.matmul_acc(total, left, right * 2)
+    asc2.copy_out(total, asc2.global_tensor(c, [m, n]), [0, 0])
+"""
+
+
+@pytest.mark.cpu
+@pytest.mark.parametrize(
+    ("rows", "columns", "depth", "dtype"),
+    [(1, 256, 40, "f4"), (1, 296, 1, "f4"), (20, 152, 40, "f4"), (13, 64, 16, "f4"), (1, 256, 6, bfloat16)],
+)
+def test_panels_packed_by_the_microkernel(rows, columns, depth, dtype):
+    kernel = kernel_from(BLOCKED.format(rows=rows, columns=columns, depth=depth))
+    for m, n, k in [(rows, columns, 3 * depth), (max(1, rows - 1), columns - 1, 2 * depth + 1), (1, 64, depth)]:
+        a, b, c = Fenced((m, k), dtype), Fenced((k, n), dtype), Fenced((m, n), np.float32)
+        a.array[...], b.array[...] = integers((m, k)), integers((k, n), seed=1)
+        kernel[1](a.array, b.array, c.array, m, n, k)
+        np.testing.assert_array_equal(c.array, a.array.astype(float) @ b.array.astype(float) * 2)
+        assert c.is_intact()
+
+
+@pytest.mark.cpu
+@pytest.mark.parametrize(("dtype", "stored"), [("f4", "float32[32, 64]"), ("f2", "float32[32, 128]")])
+def test_wide_panels_share_one_buffer(dtype, stored, monkeypatch):
+    monkeypatch.setenv("TILERY_CPU", "znver4")
+    kernel = kernel_from(BLOCKED.format(rows=48, columns=128, depth=32))
+    a, b = np.ones((2, 128, 128), dtype)
+    assert f"{stored} from" in kernel.explain(a, b, np.ones((128, 128), "f4"), 48, 128, 128)

@@ -1,24 +1,23 @@
 """Lowers a product of tiles: packs the operands, and runs a microkernel that prefetches the next ones."""
 
-import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from typing import Protocol
 
 from tilery.ir import build, visit
-from tilery.ir.compute import access
 from tilery.ir.compute.definition import Axis, Compute, axes_over, bfloat16_pair, dot_product
-from tilery.ir.expressions import SHARED, TRUE, Buffer, Expr, Load, Op, Var, ceil_div, static
-from tilery.ir.statements import Allocate, Block, Prefetch, Statement, branch
+from tilery.ir.expressions import Buffer, Expr, Load, Op, Var, ceil_div, static
+from tilery.ir.statements import Allocate, Block, branch
 from tilery.schedule.defaults.register_blocking import choose_tile, rows_without_conflict
 from tilery.schedule.defaults.sketch import size
 from tilery.schedule.lowering.accumulators import BodyAt
 from tilery.schedule.lowering.cursor import Cursor
-from tilery.schedule.lowering.prefetch import prefetches_for_turn
+from tilery.schedule.lowering.tails import specialise
 from tilery.schedule.nest.tree import Loop, Nest
-from tilery.support.dtypes import BFLOAT16, INDEX
-from tilery.support.target import CACHE_LINE, Target
+from tilery.support.dtypes import BFLOAT16
+from tilery.support.target import Target
 from tilery.tile.cpu import nests
+from tilery.tile.cpu.next_tiles import NextTiles
+from tilery.tile.cpu.packing import FusedPanel, Lowering, is_global_row, is_inside, is_upper_bound, pack, unmasked
 from tilery.tile.program.steps import Multiply
 
 _MOST_PANELS = 4
@@ -28,30 +27,22 @@ _TERMS_PER_STEP = 16
 """A product that accumulates takes its terms in steps of this many. Each prefetches a little, or is all padding."""
 
 
-class Lowering(Protocol):
-    """What a product needs from the lowering of the whole program."""
-
-    target: Target
-    stored: list[str]
-
-    def inlined(self, value: Expr) -> Expr: ...
-
-    def fill(self, buffer: Buffer, compute: Compute, indices: Sequence[Expr] = (), span: int = 0) -> Block: ...
-
-
 @dataclass(frozen=True)
 class _RegisterTile:
     """Register blocking: the rows and columns of a product that the microkernel keeps in registers."""
 
     height: int
     width: int
+    panel_fits_l1: bool
+    """Whether the columns of the right operand that it reads stay in L1, for all the rows to reuse."""
 
     @staticmethod
     def of(output: Buffer, depth: int, target: Target) -> "_RegisterTile":
         (rows, columns), lanes = map(static, output.shape), target.lanes(output.dtype)
         vectors, tallest = ceil_div(columns, lanes), min(rows, 14, rows_without_conflict(depth * output.dtype.size))
         height, width = choose_tile(target, rows, vectors, range(1, tallest + 1), range(1, min(vectors, 8) + 1), 128)
-        return _RegisterTile(height, min(width * lanes, columns))
+        width = min(width * lanes, columns)
+        return _RegisterTile(height, width, depth * width * output.dtype.size <= target.l1_bytes * 2 // 3)
 
 
 def multiply(step: Multiply, lowering: Lowering, sizes: Mapping[Buffer, Var]) -> Block:
@@ -70,77 +61,29 @@ def multiply(step: Multiply, lowering: Lowering, sizes: Mapping[Buffer, Var]) ->
         return Compute.of(axes, lowering.inlined(bfloat16_pair(*halves)))
 
     left_factor, right_factor = factor(step.left, 1), factor(step.right, 0)
-    right_packing, right = _operand(right_factor, step.right, (k, j), output, tile.width, lowering)
-    upcoming: list[Compute] = []
-    if step.addend is output:
-        upcoming = [*_next_along(step.left, 1, lowering), *_next_along(step.right, 0, lowering)]
+    upcoming = NextTiles.after(step, lowering, sizes)
+    right_packing: Block
+    # Walking down a panel defeats the hardware's prefetcher, so that is only for a tile that was prefetched.
+    if upcoming and tile.panel_fits_l1 and FusedPanel.suits(right_factor, tile.width):
+        panel = FusedPanel(right_factor, step.right, (k, j), tile.width, lowering)
+        right_packing, right = (Allocate(panel.buffer),), panel.element
+    else:
+        panel, (right_packing, right) = None, pack(right_factor, step.right, (k, j), output, tile.width, lowering)
     has_terms = _may_be_inside(left_factor.element((i, k)), k) | _may_be_inside(right_factor.element((k, j)), k)
 
     def product(left: Expr) -> Block:
         value = dot_product(left, right) if is_paired else left * right
         fused = replace(compute, axes=(i, j, k), value=value, epilogue=lowering.inlined(compute.epilogue))
-        return _microkernels(fused, output, tile, target, upcoming, sizes, has_terms)
+        return _microkernels(fused, output, tile, target, upcoming, has_terms, panel)
 
-    left_packing, left = _operand(left_factor, step.left, (i, k), output, 0, lowering)
+    left_packing, left = pack(left_factor, step.left, (i, k), output, 0, lowering)
     packed = left_packing + product(left)
     # Rows that only a few panels reuse are read from their tensor, unless the tile reaches over its edge.
-    element = left_factor.element((i, k))
-    if isinstance(element, Load) and _is_global_row(element, k) and size(j) <= _MOST_PANELS * tile.width:
-        is_box = all(_is_upper_bound(test, i) or _is_upper_bound(test, k) for test in build.conjuncts(element.mask))
-        if is_box and tile.height <= _MOST_ROWS_IN_PLACE:
-            is_inside = visit.substitution({axis: build.index(size(axis) - 1) for axis in (i, k)})(element.mask)
-            return right_packing + branch(is_inside, product(element.buffer[element.indices]), packed)
+    is_reused_little = size(j) <= _MOST_PANELS * tile.width and tile.height <= _MOST_ROWS_IN_PLACE
+    if is_reused_little and is_global_row(left_factor.value, left_factor.axes[1]):
+        in_place = product(unmasked(left_factor).element((i, k)))
+        return right_packing + branch(is_inside(left_factor), in_place, packed)
     return right_packing + packed
-
-
-def _operand(
-    factor: Compute, tile: Buffer, at: tuple[Axis, Axis], output: Buffer, panel: int, lowering: Lowering
-) -> tuple[Block, Expr]:
-    """The code that packs an operand of a product, and its element `at` two axes.
-
-    An operand that is already in local memory with suitable strides is read in place. A right operand is packed
-    into column panels, each `panel` wide, which the microkernel reads in order; for a left one `panel` is 0.
-    """
-    if isinstance(load := factor.value, Load) and load.mask is TRUE and load.buffer.space in ("local", "register"):
-        strides = [access.stride(load.offset, axis) for axis in factor.axes]
-        if load.buffer is not output and None not in strides and (not panel or strides[1] == 1):
-            return (), factor.element(at)
-    depth, columns = map(static, factor.shape)
-    shape = (ceil_div(columns, panel), depth, panel) if panel else factor.shape
-    packed = Buffer("packed", output.dtype, shape, "local")
-
-    def place(row: Expr, column: Expr) -> tuple[Expr, ...]:
-        return (column // panel, row, column % panel) if panel else (row, column)
-
-    lowering.stored.append(f"{output.dtype}{list(factor.shape)} from {tile.name}: it is packed for matmul")
-    return (Allocate(packed), *lowering.fill(packed, factor, place(*factor.axes), panel)), packed[place(*at)]
-
-
-def _next_along(tile: Buffer, summed: int, lowering: Lowering) -> list[Compute]:
-    """The loads of the tile after this one along the summed axis, which a product that accumulates needs next."""
-    (rows, columns), own = map(static, tile.shape), axes_over(tile.shape)
-    axes = axes_over([rows, columns + CACHE_LINE // tile.dtype.size - 1])  # a row may start anywhere in a line
-    shifted = [axis + tile.shape[place] * (place == summed) for place, axis in enumerate(axes)]
-    moved = visit.substitution(dict(zip(own, shifted, strict=True)))
-    return [
-        Compute.of(axes, load.buffer[moved(load.offset)])
-        for load in visit.loads(lowering.inlined(tile[own]))
-        if _is_global_row(load, own[1]) and own[0] in load.offset.reads
-    ]
-
-
-def _is_global_row(value: Expr, along: Axis) -> bool:
-    """Whether it is a load from global memory that is contiguous along the axis."""
-    is_global = isinstance(value, Load) and value.buffer.space in ("global", SHARED) and len(visit.loads(value)) == 1
-    return is_global and access.strides(value, along) == {1}
-
-
-def _is_upper_bound(test: Expr, axis: Axis) -> bool:
-    """Whether it is `axis < limit`, with a limit that is the same for the whole tile."""
-    if not isinstance(test, Op) or test.name != "lt" or test.operands[0].dtype is not INDEX:
-        return False
-    gap = test.operands[0] - test.operands[1]
-    return access.stride(gap, axis) == 1 and not any(isinstance(each, Axis | Buffer) for each in gap.reads - {axis})
 
 
 def _may_be_inside(element: Expr, k: Axis) -> Expr:
@@ -148,7 +91,7 @@ def _may_be_inside(element: Expr, k: Axis) -> Expr:
     if isinstance(element, Op) and element.name == "cast":
         (element,) = element.operands
     tests = build.conjuncts(element.mask) if isinstance(element, Load) else []
-    return build.all_of(test for test in tests if _is_upper_bound(test, k))
+    return build.all_of(test for test in tests if is_upper_bound(test, k))
 
 
 def _microkernels(
@@ -156,36 +99,31 @@ def _microkernels(
     output: Buffer,
     tile: _RegisterTile,
     target: Target,
-    upcoming: Sequence[Compute],
-    sizes: Mapping[Buffer, Var],
+    upcoming: NextTiles | None,
     has_terms: Expr,
+    panel: FusedPanel | None,
 ) -> Block:
     """Loops over row blocks and column panels. A panel that fits L1 is the outer loop."""
     (i, j, k), lanes = compute.axes, target.lanes(output.dtype)
     (rows, row), (panels, vector) = nests.split(i, tile.height), nests.split(j, tile.width)
-    stays_in_l1 = size(k) * tile.width * output.dtype.size <= target.l1_bytes * 2 // 3
     steps, terms = nests.split(k, _TERMS_PER_STEP if upcoming else size(k))
-    outer = [*((panels, rows) if stays_in_l1 else (rows, panels)), *[steps] * (steps.trips > 1)]
-    trips = [each.trips for each in outer]
+    outer = [*((panels, rows) if tile.panel_fits_l1 else (rows, panels)), *[steps] * (steps.trips > 1)]
+    terms = replace(terms, kind="unrolled", width=1 + target.has_fma)
+    row, vector = replace(row, kind="unrolled", width=row.extent), vector.vectorised(lanes)
 
-    def clamped(hint: Statement) -> Block:
-        """Beyond its array a page may be unmapped, and each prefetch there would walk the page tables."""
-        if not isinstance(hint, Prefetch):
-            return (hint,)
-        end = build.index(sizes.get(hint.buffer, hint.buffer.elements))
-        return (replace(hint, indices=(build.op("min", hint.indices[0], end - 1),)),)
+    def packing(entered: Loop, cursor: Cursor, body: BodyAt) -> Block:
+        if panel and entered is panels:
+            return specialise(cursor.spans, [vector], lambda at: panel.around_panel(replace(cursor, spans=at), body))
+        if panel and entered is rows:
+            return panel.around_rows(cursor, body)
+        return panel.around_term(cursor, body) if panel and entered is terms else body(cursor)
 
     def around(entered: Loop, rest: Nest, cursor: Cursor, body: BodyAt) -> Block:
-        if entered is not outer[-1]:
-            return body(cursor)
-        turn = build.ravel([position for _, position in cursor.path], trips)
-        shares = [
-            prefetches_for_turn(load, each.axes, turn, math.prod(trips), cache_level=2)
-            for each in upcoming
-            for load in each.loads
-        ]
-        is_needed = visit.substitution({k: cursor.spans[k].origin})(has_terms) if entered is steps else TRUE
-        return visit.rewrite_statements(sum(shares, ()), clamped) + branch(is_needed, body(cursor))
+        inside = packing(entered, cursor, body)
+        if entered is steps:
+            inside = branch(visit.substitution({k: cursor.spans[k].origin})(has_terms), inside)
+        if upcoming and entered is outer[-1]:
+            return upcoming.prefetches(cursor.path, cursor.spans[j] if panel else None) + inside
+        return inside
 
-    inner = [replace(terms, kind="unrolled", width=1 + target.has_fma), replace(row, kind="unrolled", width=row.extent)]
-    return nests.generate(compute, output, [*outer, *inner, vector.vectorised(lanes)], lanes, around)
+    return nests.generate(compute, output, [*outer, terms, row, vector], lanes, around)

@@ -1,0 +1,72 @@
+"""Prefetches the tiles that a product which accumulates will probably multiply next."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+
+from tilery.ir import build, visit
+from tilery.ir.compute.definition import Compute, axes_over
+from tilery.ir.expressions import Buffer, Expr, Var
+from tilery.ir.statements import Block, Prefetch, Statement
+from tilery.schedule.lowering.prefetch import prefetches_for_turn
+from tilery.schedule.lowering.tails import Span
+from tilery.schedule.nest.tree import Loop
+from tilery.support.target import CACHE_LINE
+from tilery.tile.cpu.packing import Lowering, is_global_row
+from tilery.tile.program.steps import Multiply
+
+LoopPath = Sequence[tuple[Loop, Expr]]
+"""Loops with their counters, outermost first."""
+
+
+@dataclass(frozen=True)
+class NextTiles:
+    """The loads of the operands' neighbours along the summed axis. `sizes` is as for `lower`."""
+
+    left: list[Compute]
+    right: list[Compute]
+    sizes: Mapping[Buffer, Var]
+
+    @staticmethod
+    def after(step: Multiply, lowering: Lowering, sizes: Mapping[Buffer, Var]) -> NextTiles | None:
+        left, right = _next_along(step.left, 1, lowering), _next_along(step.right, 0, lowering)
+        return NextTiles(left, right, sizes) if step.addend is step.variable and (left or right) else None
+
+    def prefetches(self, path: LoopPath, panel: Span | None) -> Block:
+        """This iteration's share of them.
+
+        With a `panel`, which the outermost loop is at, the right tile is fetched a panel at a time. Each then takes the
+        place in L2 of one that is packed already, which matters where rows a power of two apart share a few sets.
+        """
+        shares = [_share(tile, path) for tile in self.left]
+        shares += [_share(tile, path[1:], panel) if panel else _share(tile, path) for tile in self.right]
+        return visit.rewrite_statements(sum(shares, ()), self._clamped)
+
+    def _clamped(self, hint: Statement) -> Block:
+        """Beyond its array a page may be unmapped, and each prefetch there would walk the page tables."""
+        if not isinstance(hint, Prefetch):
+            return (hint,)
+        end = build.index(self.sizes.get(hint.buffer, hint.buffer.elements))
+        return (replace(hint, indices=(build.op("min", hint.indices[0], end - 1),)),)
+
+
+def _next_along(tile: Buffer, summed: int, lowering: Lowering) -> list[Compute]:
+    axes = axes_over(tile.shape)
+    moved = visit.substitution({axes[summed]: axes[summed] + tile.shape[summed]})
+    return [
+        Compute.of(axes, load.buffer[moved(load.offset)])
+        for load in visit.loads(lowering.inlined(tile[axes]))
+        if is_global_row(load, axes[1]) and axes[0] in load.offset.reads
+    ]
+
+
+def _share(tile: Compute, path: LoopPath, columns: Span | None = None) -> Block:
+    """Prefetches a part of the tile, or of those columns, so that the loops together cover it."""
+    columns, trips = columns or Span.whole(tile.shape[1]), [each.trips for each, _ in path]
+    slack = CACHE_LINE // tile.value.dtype.size - 1  # a row may start anywhere in a line
+    row, column = axes = axes_over([tile.shape[0], columns.largest + slack])
+    (load,) = visit.loads(tile.element((row, columns.origin + column)))
+    turn = build.ravel([counter for _, counter in path], trips)
+    return prefetches_for_turn(load, axes, turn, math.prod(trips), cache_level=2)
