@@ -8,10 +8,9 @@ from dataclasses import dataclass, replace
 
 from tilery.ir import build, visit
 from tilery.ir.compute.definition import Compute, axes_over
-from tilery.ir.expressions import Buffer, Expr, Var
-from tilery.ir.statements import Block, Prefetch, Statement
+from tilery.ir.expressions import Buffer, Expr, Var, static
+from tilery.ir.statements import Block, Prefetch, Statement, branch
 from tilery.schedule.lowering.prefetch import prefetches_for_turn
-from tilery.schedule.lowering.tails import Span
 from tilery.schedule.nest.tree import Loop
 from tilery.support.target import CACHE_LINE
 from tilery.tile.cpu.packing import Lowering, is_global_row
@@ -34,14 +33,19 @@ class NextTiles:
         left, right = _next_along(step.left, 1, lowering), _next_along(step.right, 0, lowering)
         return NextTiles(left, right, sizes) if step.addend is step.variable and (left or right) else None
 
-    def prefetches(self, path: LoopPath, panel: Span | None) -> Block:
+    def prefetches(self, path: LoopPath, *, by_panel: bool) -> Block:
         """This iteration's share of them.
 
-        With a `panel`, which the outermost loop is at, the right tile is fetched a panel at a time. Each then takes the
-        place in L2 of one that is packed already, which matters where rows a power of two apart share a few sets.
+        With `by_panel`, the outermost loop packs a panel of the right tile at a time, and each is fetched only one turn
+        ahead. Rows a power of two apart share a few sets of L2, so what comes earlier would be evicted before its use.
         """
-        shares = [_share(tile, path) for tile in self.left]
-        shares += [_share(tile, path[1:], panel) if panel else _share(tile, path) for tile in self.right]
+        if by_panel:
+            (panels, panel), *inner = path
+            is_last = build.op("eq", panel, panels.trips - 1)
+            shares = [branch(is_last, _share(tile, inner)) for tile in self.left]
+            shares += [_share(_panel_after(tile, panels, panel), inner) for tile in self.right]
+        else:
+            shares = [_share(tile, path) for tile in (*self.left, *self.right)]
         return visit.rewrite_statements(sum(shares, ()), self._clamped)
 
     def _clamped(self, hint: Statement) -> Block:
@@ -62,11 +66,18 @@ def _next_along(tile: Buffer, summed: int, lowering: Lowering) -> list[Compute]:
     ]
 
 
-def _share(tile: Compute, path: LoopPath, columns: Span | None = None) -> Block:
-    """Prefetches a part of the tile, or of those columns, so that the loops together cover it."""
-    columns, trips = columns or Span.whole(tile.shape[1]), [each.trips for each, _ in path]
-    slack = CACHE_LINE // tile.value.dtype.size - 1  # a row may start anywhere in a line
-    row, column = axes = axes_over([tile.shape[0], columns.largest + slack])
-    (load,) = visit.loads(tile.element((row, columns.origin + column)))
+def _panel_after(next_tile: Compute, panels: Loop, panel: Expr) -> Compute:
+    """It belongs to the current tile, which lies above `next_tile`, unless `panel` is the last."""
+    depth, following = next_tile.shape[0], panel + 1
+    row, column = axes = axes_over([depth, panels.step])
+    top, left = (following // panels.trips - 1) * depth, following % panels.trips * panels.step
+    return Compute.of(axes, next_tile.element((top + row, left + column)))
+
+
+def _share(tile: Compute, path: LoopPath) -> Block:
+    """Prefetches a part of the tile, so that the loops together cover it."""
+    (rows, columns), trips = map(static, tile.shape), [each.trips for each, _ in path]
+    axes = axes_over([rows, columns + CACHE_LINE // tile.value.dtype.size - 1])  # a row may start anywhere in a line
+    (load,) = visit.loads(tile.element(axes))
     turn = build.ravel([counter for _, counter in path], trips)
     return prefetches_for_turn(load, axes, turn, math.prod(trips), cache_level=2)

@@ -123,7 +123,7 @@ def _microkernels(
         if entered is steps:
             inside = branch(visit.substitution({k: cursor.spans[k].origin})(has_terms), inside)
         if upcoming and entered is outer[-1]:
-            return upcoming.prefetches(cursor.path, cursor.spans[j] if panel else None) + inside
+            return upcoming.prefetches(cursor.path, by_panel=panel is not None) + inside
         return inside
 
     return nests.generate(compute, output, [*outer, terms, row, vector], lanes, around)
