@@ -31,7 +31,7 @@ def test_only_a_loop_around_straight_line_code_is_unrolled(factor, body, loop):
 
 
 @pytest.mark.cpu
-@pytest.mark.parametrize("misalignment", [0, 1])
+@pytest.mark.parametrize("misalignment", [0, 1, 4, 8, 12])
 def test_a_huge_array_is_written_past_the_cache_at_any_alignment(misalignment):
     kernel = kernel_from("""
 def kernel(x, out, n: int):

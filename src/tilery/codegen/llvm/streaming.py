@@ -3,25 +3,33 @@
 They need no fence of their own: a thread ends its tasks with an atomic update, which drains them.
 """
 
+import math
+
+from tilery.support.target import CACHE_LINE
+
 STREAMED_BYTES = 16
 """They need this alignment, which NumPy's arrays have, and LLVM splits a longer vector into such pieces."""
 
 
-def streaming_store(kind: str, align: int) -> tuple[str, str]:
-    """The symbol and the text of a function that stores a vector so if its address allows, and else as usual."""
+def streaming_store(kind: str, nbytes: int, align: int) -> tuple[str, str]:
+    """The symbol and the text of a function that stores a vector so if its address allows, and else as usual.
+
+    One that is aligned to its own size, as torch's arrays are, is stored in one piece.
+    """
     symbol = f'@"stream {kind}"'
     lines = [
         f"define internal void {symbol}({kind} %value, ptr %place) alwaysinline #0 {{",
         "  %address = ptrtoint ptr %place to i64",
-        f"  %excess = and i64 %address, {STREAMED_BYTES - 1}",
-        "  %is_aligned = icmp eq i64 %excess, 0",
-        "  br i1 %is_aligned, label %bypass, label %usual",
-        "bypass:",
-        f"  store {kind} %value, ptr %place, align {STREAMED_BYTES}, !nontemporal !{{i32 1}}",
-        "  ret void",
-        "usual:",
-        f"  store {kind} %value, ptr %place, align {align}",
-        "  ret void",
-        "}",
     ]
+    for piece in dict.fromkeys([math.gcd(nbytes, CACHE_LINE), STREAMED_BYTES]):
+        lines += [
+            f"  %excess{piece} = and i64 %address, {piece - 1}",
+            f"  %is_aligned{piece} = icmp eq i64 %excess{piece}, 0",
+            f"  br i1 %is_aligned{piece}, label %bypass{piece}, label %misaligned{piece}",
+            f"bypass{piece}:",
+            f"  store {kind} %value, ptr %place, align {piece}, !nontemporal !{{i32 1}}",
+            "  ret void",
+            f"misaligned{piece}:",
+        ]
+    lines += [f"  store {kind} %value, ptr %place, align {align}", "  ret void", "}"]
     return symbol, "\n".join(lines)

@@ -270,7 +270,7 @@ class InstructionBuilder:
         pointer, dense = self._pointer(store.buffer, store.indices[0], lanes)
         is_streamed = isinstance(store.value, Op) and store.value.name == "streamed"
         if dense and store.mask is TRUE and is_streamed and lanes * dtype.size % STREAMED_BYTES == 0:
-            symbol, text = streaming_store(kind, dtype.size)
+            symbol, text = streaming_store(kind, lanes * dtype.size, dtype.size)
             self._helpers[text] = None
             self.do(f"call void {symbol}({kind} {value}, ptr {pointer})")
         elif dense and store.mask is TRUE:
