@@ -42,3 +42,17 @@ def kernel(x, out, n: int):
     kernel[3](x, out := whole[misalignment:], len(x))
     np.testing.assert_array_equal(out[:4096], np.pad(x + 1, (0, 4096 - len(x))))
     assert re.search("movnt|stnp", kernel.assembly(x, out, len(x)))
+
+
+@pytest.mark.cpu
+def test_a_masked_store_of_two_bytes_compiles_for_arm(monkeypatch):
+    kernel = kernel_from("""
+def kernel(x, out, rows: int, columns: int, factor: int):
+    values = asc2.copy_in(asc2.global_tensor(x, [rows, columns]), [0, 0], [32, 32])
+    asc2.copy_out(values * factor, asc2.global_tensor(out, [rows, columns]), [0, 0])
+""")
+    x, out = np.arange(15, dtype="i1").reshape(3, 5), np.zeros((3, 5), "i1")
+    kernel[1](x, out, 3, 5, 3)
+    np.testing.assert_array_equal(out, x * 3)
+    monkeypatch.setenv("TILERY_CPU", "neoverse-v1")
+    assert re.search(r"stu?r\s*b", kernel.assembly(x, out, 3, 5, 3))

@@ -290,10 +290,18 @@ class InstructionBuilder:
     def _behind_fence(self, value: str, dtype: DType, lanes: int) -> str:
         """The same value, behind an optimisation barrier. That takes only floats."""
         kind, size = memory_type(dtype, lanes), dtype.size * lanes
-        floats = vector_of("float", size // 4) if size % 4 == 0 else vector_of("half", size // 2)
+        if size % 4:  # Repeated until it fills floats: LLVM's AArch64 back end aborts on casting two bytes to a half.
+            repeated = self._cycled(value, dtype, lanes, 4 * lanes)
+            return self._cycled(self._behind_fence(repeated, dtype, 4 * lanes), dtype, 4 * lanes, lanes)
+        floats = vector_of("float", size // 4)
         given = self.emit(f"bitcast {kind} {value} to {floats}")
         fenced = self.emit(f"call {floats} @llvm.arithmetic.fence({floats} {given})")
         return self.emit(f"bitcast {floats} {fenced} to {kind}")
+
+    def _cycled(self, value: str, dtype: DType, lanes: int, count: int) -> str:
+        """The first `count` of its lanes, repeated as needed."""
+        kind, picks = memory_type(dtype, lanes), ", ".join(f"i32 {place % lanes}" for place in range(count))
+        return self.emit(f"shufflevector {kind} {value}, {kind} poison, <{count} x i32> <{picks}>")
 
 
 def _is_conditional_update(store: Store) -> bool:
