@@ -6,6 +6,8 @@ from helpers.harness import Fenced, integers
 from helpers.kernels import kernel_from
 from ml_dtypes import bfloat16
 
+from tilery.tile.cpu import packing
+
 ACCUMULATING = """
 def kernel(a, b, c, m: int, n: int, k: int):
     a, b = asc2.global_tensor(a, [m, k]), asc2.global_tensor(b, [k, n])
@@ -57,7 +59,8 @@ def kernel(a, b, c, m: int, n: int, k: int):
     ("rows", "columns", "depth", "dtype"),
     [(1, 256, 40, "f4"), (1, 296, 1, "f4"), (20, 152, 40, "f4"), (13, 64, 16, "f4"), (1, 256, 6, bfloat16)],
 )
-def test_panels_packed_by_the_microkernel(rows, columns, depth, dtype):
+def test_panels_packed_by_the_microkernel(rows, columns, depth, dtype, monkeypatch):
+    monkeypatch.setattr(packing, "_NARROWEST_FUSED_PANEL", 0)  # for CPUs with short vectors too
     kernel = kernel_from(BLOCKED.format(rows=rows, columns=columns, depth=depth))
     for m, n, k in [(rows, columns, 3 * depth), (max(1, rows - 1), columns - 1, 2 * depth + 1), (1, 64, depth)]:
         a, b, c = Fenced((m, k), dtype), Fenced((k, n), dtype), Fenced((m, n), np.float32)
@@ -65,11 +68,12 @@ def test_panels_packed_by_the_microkernel(rows, columns, depth, dtype):
         kernel[1](a.array, b.array, c.array, m, n, k)
         np.testing.assert_array_equal(c.array, a.array.astype(float) @ b.array.astype(float) * 2)
         assert c.is_intact()
+    assert "panel: float32" in kernel.explain(a.array, b.array, c.array, m, n, k)
 
 
 @pytest.mark.cpu
 @pytest.mark.parametrize(("dtype", "stored"), [("f4", "float32[32, 64]"), ("f2", "float32[32, 128]")])
-def test_wide_panels_share_one_buffer(dtype, stored, monkeypatch):
+def test_panels_share_a_buffer_only_if_their_rows_are_four_lines_long(dtype, stored, monkeypatch):
     monkeypatch.setenv("TILERY_CPU", "znver4")
     kernel = kernel_from(BLOCKED.format(rows=48, columns=128, depth=32))
     a, b = np.ones((2, 128, 128), dtype)

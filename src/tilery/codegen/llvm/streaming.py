@@ -8,13 +8,13 @@ import math
 from tilery.support.target import CACHE_LINE
 
 STREAMED_BYTES = 16
-"""They need this alignment, which NumPy's arrays have, and LLVM splits a longer vector into such pieces."""
+"""They need at least this alignment, which NumPy's arrays have."""
 
 
 def streaming_store(kind: str, nbytes: int, align: int) -> tuple[str, str]:
-    """The symbol and the text of a function that stores a vector so if its address allows, and else as usual.
+    """The symbol and the text of a function that stores a vector non-temporally, if its address allows.
 
-    One that is aligned to its own size, as torch's arrays are, is stored in one piece.
+    LLVM splits the vector into pieces as long as its alignment, so the widest alignment is tried first.
     """
     symbol = f'@"stream {kind}"'
     lines = [

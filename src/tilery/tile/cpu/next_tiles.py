@@ -13,7 +13,7 @@ from tilery.ir.statements import Block, Prefetch, Statement, branch
 from tilery.schedule.lowering.prefetch import prefetches_for_turn
 from tilery.schedule.nest.tree import Loop
 from tilery.support.target import CACHE_LINE
-from tilery.tile.cpu.packing import Lowering, is_global_row
+from tilery.tile.cpu.operands import Lowering, is_global_row
 from tilery.tile.program.steps import Multiply
 
 LoopPath = Sequence[tuple[Loop, Expr]]
@@ -40,10 +40,10 @@ class NextTiles:
         ahead. Rows a power of two apart share a few sets of L2, so what comes earlier would be evicted before its use.
         """
         if by_panel:
-            (panels, panel), *inner = path
-            is_last = build.op("eq", panel, panels.trips - 1)
+            (panels, panel_index), *inner = path
+            is_last = build.op("eq", panel_index, panels.trips - 1)
             shares = [branch(is_last, _share(tile, inner)) for tile in self.left]
-            shares += [_share(_panel_after(tile, panels, panel), inner) for tile in self.right]
+            shares += [_share(_panel_after(tile, panels, panel_index), inner) for tile in self.right]
         else:
             shares = [_share(tile, path) for tile in (*self.left, *self.right)]
         return visit.rewrite_statements(sum(shares, ()), self._clamped)
@@ -66,9 +66,9 @@ def _next_along(tile: Buffer, summed: int, lowering: Lowering) -> list[Compute]:
     ]
 
 
-def _panel_after(next_tile: Compute, panels: Loop, panel: Expr) -> Compute:
-    """It belongs to the current tile, which lies above `next_tile`, unless `panel` is the last."""
-    depth, following = next_tile.shape[0], panel + 1
+def _panel_after(next_tile: Compute, panels: Loop, panel_index: Expr) -> Compute:
+    """The next panel to pack: one of the current tile, at negative rows of `next_tile`, or else the latter's first."""
+    depth, following = next_tile.shape[0], panel_index + 1
     row, column = axes = axes_over([depth, panels.step])
     top, left = (following // panels.trips - 1) * depth, following % panels.trips * panels.step
     return Compute.of(axes, next_tile.element((top + row, left + column)))

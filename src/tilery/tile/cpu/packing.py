@@ -1,18 +1,21 @@
 """Packs the operands of a product of tiles into the order in which its microkernel reads them."""
 
 from collections.abc import Sequence
-from typing import Protocol
+from dataclasses import replace
 
 from tilery.ir import build, visit
 from tilery.ir.compute import access
 from tilery.ir.compute.definition import Axis, Compute, axes_over
-from tilery.ir.expressions import FALSE, SHARED, TRUE, Buffer, Expr, Load, Op, Size, Var, ceil_div, static
+from tilery.ir.expressions import FALSE, TRUE, Buffer, Expr, Load, Size, Var, ceil_div, static
 from tilery.ir.statements import Allocate, Block, branch
 from tilery.schedule.defaults.sketch import size
 from tilery.schedule.lowering.accumulators import BodyAt
 from tilery.schedule.lowering.cursor import Cursor
-from tilery.support.dtypes import BOOL, INDEX, DType
-from tilery.support.target import CACHE_LINE, Target
+from tilery.schedule.lowering.tails import specialise
+from tilery.schedule.nest.tree import Loop
+from tilery.support.dtypes import BOOL, DType
+from tilery.support.target import CACHE_LINE
+from tilery.tile.cpu.operands import Lowering, is_global_row, is_inside, unmasked
 
 _MOST_FUSED_COST = 8
 """The instructions for each vector that a microkernel can spare for packing."""
@@ -20,38 +23,27 @@ _NARROWEST_FUSED_PANEL = 4 * CACHE_LINE
 """In bytes of its tensor. Memory is slow to deliver shorter pieces of rows."""
 
 
-class Lowering(Protocol):
-    """What a product needs from the lowering of the whole program."""
-
-    target: Target
-    stored: list[str]
-
-    def inlined(self, value: Expr) -> Expr: ...
-
-    def fill(self, buffer: Buffer, compute: Compute, indices: Sequence[Expr] = (), span: int = 0) -> Block: ...
-
-
 def pack(
-    factor: Compute, tile: Buffer, at: tuple[Axis, Axis], output: Buffer, panel: int, lowering: Lowering
+    factor: Compute, tile: Buffer, at: tuple[Axis, Axis], output: Buffer, panel_width: int, lowering: Lowering
 ) -> tuple[Block, Expr]:
     """The code that packs an operand of a product, and its element `at` two axes.
 
     An operand that is already in local memory with suitable strides is read in place. A right operand is packed
-    into column panels, each `panel` wide, which the microkernel reads in order; for a left one `panel` is 0.
+    into column panels, which the microkernel reads in order; for a left one `panel_width` is 0.
     """
     if isinstance(load := factor.value, Load) and load.mask is TRUE and load.buffer.space in ("local", "register"):
         strides = [access.stride(load.offset, axis) for axis in factor.axes]
-        if load.buffer is not output and None not in strides and (not panel or strides[1] == 1):
+        if load.buffer is not output and None not in strides and (not panel_width or strides[1] == 1):
             return (), factor.element(at)
     depth, columns = map(static, factor.shape)
-    shape = (ceil_div(columns, panel), depth, panel) if panel else factor.shape
+    shape = (ceil_div(columns, panel_width), depth, panel_width) if panel_width else factor.shape
     packed = Buffer("packed", output.dtype, shape, "local")
 
     def place(row: Expr, column: Expr) -> tuple[Expr, ...]:
-        return (column // panel, row, column % panel) if panel else (row, column)
+        return (column // panel_width, row, column % panel_width) if panel_width else (row, column)
 
     lowering.stored.append(_storage_note(output.dtype, factor.shape, tile))
-    return (Allocate(packed), *lowering.fill(packed, factor, place(*factor.axes), panel)), packed[place(*at)]
+    return (Allocate(packed), *lowering.fill(packed, factor, place(*factor.axes), panel_width)), packed[place(*at)]
 
 
 class FusedPanel:
@@ -59,8 +51,6 @@ class FusedPanel:
 
     The copy then hides behind arithmetic, and all panels share one buffer, which stays in L1. A panel that reaches over
     its tensor's edge is packed beforehand, since the microkernel has no registers to spare for masks.
-
-    The `around_` methods wrap the bodies of the product's loops, from the outermost.
     """
 
     def __init__(self, factor: Compute, tile: Buffer, at: tuple[Axis, Axis], width: int, lowering: Lowering) -> None:
@@ -78,11 +68,24 @@ class FusedPanel:
         is_cheap = access.arithmetic_cost(unmasked(factor).value) <= _MOST_FUSED_COST
         return are_rows and is_wide and is_cheap and is_inside(factor) is not FALSE
 
-    def around_panel(self, cursor: Cursor, body: BodyAt) -> Block:
+    def around(self, entered: Loop, cursor: Cursor, body: BodyAt, vector: Loop) -> Block:
+        """Adds the packing to the body of one of the product's loops, of which `vector` is the innermost.
+
+        From the outermost they go over panels, blocks of rows, perhaps steps, and terms.
+        """
+        depth = len(cursor.path)
+        if depth == 1:  # the last panel may be narrower
+            return specialise(cursor.spans, [vector], lambda at: self._around_panel(replace(cursor, spans=at), body))
+        if depth == 2:
+            return self._around_rows(cursor, body)
+        is_term = entered.axis is self._k and entered.kind == "unrolled"
+        return self._around_term(cursor, body) if is_term else body(cursor)
+
+    def _around_panel(self, cursor: Cursor, body: BodyAt) -> Block:
         panel = self._panel_at(cursor)
         return branch(is_inside(panel), (), self._lowering.fill(self.buffer, panel)) + body(cursor)
 
-    def around_rows(self, cursor: Cursor, body: BodyAt) -> Block:
+    def _around_rows(self, cursor: Cursor, body: BodyAt) -> Block:
         """Loop unswitching: the first block of rows gets a microkernel of its own, which packs."""
         block, (_, counter) = body(cursor), cursor.path[-1]
         first = {counter: build.index(0)} if isinstance(counter, Var) else {}
@@ -92,7 +95,7 @@ class FusedPanel:
             visit.rewrite_expressions(block, visit.substitution({self._is_packing: FALSE})),
         )
 
-    def around_term(self, cursor: Cursor, body: BodyAt) -> Block:
+    def _around_term(self, cursor: Cursor, body: BodyAt) -> Block:
         panel, row = self._panel_at(cursor), cursor.spans[self._k].origin
         at = row, panel.axes[1]
         copy = self._lowering.fill(self.buffer, Compute.of(panel.axes[1:], unmasked(panel).element(at)), at)
@@ -106,35 +109,3 @@ class FusedPanel:
 
 def _storage_note(dtype: DType, shape: Sequence[Size], tile: Buffer) -> str:
     return f"{dtype}{list(shape)} from {tile.name}: it is packed for matmul"
-
-
-def is_global_row(value: Expr, along: Axis) -> bool:
-    """Whether it is a load from global memory that is contiguous along the axis."""
-    is_global = isinstance(value, Load) and value.buffer.space in ("global", SHARED) and len(visit.loads(value)) == 1
-    return is_global and access.strides(value, along) == {1}
-
-
-def is_upper_bound(test: Expr, axis: Axis) -> bool:
-    """Whether it holds only up to some index along the axis, which is the same for the whole tile."""
-    if not isinstance(test, Op) or test.name != "lt" or test.operands[0].dtype is not INDEX:
-        return False
-    gap = test.operands[0] - test.operands[1]
-    rises = (access.stride(gap, axis) or 0) > 0
-    return rises and not any(isinstance(each, Axis | Buffer) for each in gap.reads - {axis})
-
-
-def is_inside(factor: Compute) -> Expr:
-    """The condition that none of its loads is masked off. It is FALSE if the last element does not tell."""
-    tests = _mask_tests(factor)
-    if not all(any(is_upper_bound(test, axis) for axis in factor.axes) for test in tests):
-        return FALSE
-    return visit.substitution({axis: build.index(size(axis) - 1) for axis in factor.axes})(build.all_of(tests))
-
-
-def unmasked(factor: Compute) -> Compute:
-    """The same, for where it `is_inside`."""
-    return factor.rewritten(visit.Rewriter(known=dict.fromkeys(_mask_tests(factor), TRUE)))
-
-
-def _mask_tests(factor: Compute) -> list[Expr]:
-    return [test for load in factor.loads for test in build.conjuncts(load.mask)]

@@ -11,13 +11,13 @@ from tilery.schedule.defaults.register_blocking import choose_tile, rows_without
 from tilery.schedule.defaults.sketch import size
 from tilery.schedule.lowering.accumulators import BodyAt
 from tilery.schedule.lowering.cursor import Cursor
-from tilery.schedule.lowering.tails import specialise
 from tilery.schedule.nest.tree import Loop, Nest
 from tilery.support.dtypes import BFLOAT16
 from tilery.support.target import Target
 from tilery.tile.cpu import nests
 from tilery.tile.cpu.next_tiles import NextTiles
-from tilery.tile.cpu.packing import FusedPanel, Lowering, is_global_row, is_inside, is_upper_bound, pack, unmasked
+from tilery.tile.cpu.operands import Lowering, is_global_row, is_inside, is_upper_bound, unmasked
+from tilery.tile.cpu.packing import FusedPanel, pack
 from tilery.tile.program.steps import Multiply
 
 _MOST_PANELS = 4
@@ -65,16 +65,17 @@ def multiply(step: Multiply, lowering: Lowering, sizes: Mapping[Buffer, Var]) ->
     right_packing: Block
     # Walking down a panel defeats the hardware's prefetcher, so that is only for a tile that was prefetched.
     if upcoming and tile.panel_fits_l1 and FusedPanel.suits(right_factor, tile.width):
-        panel = FusedPanel(right_factor, step.right, (k, j), tile.width, lowering)
-        right_packing, right = (Allocate(panel.buffer),), panel.element
+        fused_panel = FusedPanel(right_factor, step.right, (k, j), tile.width, lowering)
+        right_packing, right = (Allocate(fused_panel.buffer),), fused_panel.element
     else:
-        panel, (right_packing, right) = None, pack(right_factor, step.right, (k, j), output, tile.width, lowering)
+        fused_panel = None
+        right_packing, right = pack(right_factor, step.right, (k, j), output, tile.width, lowering)
     has_terms = _may_be_inside(left_factor.element((i, k)), k) | _may_be_inside(right_factor.element((k, j)), k)
 
     def product(left: Expr) -> Block:
         value = dot_product(left, right) if is_paired else left * right
         fused = replace(compute, axes=(i, j, k), value=value, epilogue=lowering.inlined(compute.epilogue))
-        return _microkernels(fused, output, tile, target, upcoming, has_terms, panel)
+        return _microkernels(fused, output, tile, target, upcoming, has_terms, fused_panel)
 
     left_packing, left = pack(left_factor, step.left, (i, k), output, 0, lowering)
     packed = left_packing + product(left)
@@ -101,7 +102,7 @@ def _microkernels(
     target: Target,
     upcoming: NextTiles | None,
     has_terms: Expr,
-    panel: FusedPanel | None,
+    fused_panel: FusedPanel | None,
 ) -> Block:
     """Loops over row blocks and column panels. A panel that fits L1 is the outer loop."""
     (i, j, k), lanes = compute.axes, target.lanes(output.dtype)
@@ -111,19 +112,12 @@ def _microkernels(
     terms = replace(terms, kind="unrolled", width=1 + target.has_fma)
     row, vector = replace(row, kind="unrolled", width=row.extent), vector.vectorised(lanes)
 
-    def packing(entered: Loop, cursor: Cursor, body: BodyAt) -> Block:
-        if panel and entered is panels:
-            return specialise(cursor.spans, [vector], lambda at: panel.around_panel(replace(cursor, spans=at), body))
-        if panel and entered is rows:
-            return panel.around_rows(cursor, body)
-        return panel.around_term(cursor, body) if panel and entered is terms else body(cursor)
-
     def around(entered: Loop, rest: Nest, cursor: Cursor, body: BodyAt) -> Block:
-        inside = packing(entered, cursor, body)
+        inside = fused_panel.around(entered, cursor, body, vector) if fused_panel else body(cursor)
         if entered is steps:
             inside = branch(visit.substitution({k: cursor.spans[k].origin})(has_terms), inside)
         if upcoming and entered is outer[-1]:
-            return upcoming.prefetches(cursor.path, by_panel=panel is not None) + inside
+            return upcoming.prefetches(cursor.path, by_panel=fused_panel is not None) + inside
         return inside
 
     return nests.generate(compute, output, [*outer, terms, row, vector], lanes, around)

@@ -45,6 +45,7 @@ def guarded_call(code: KernelCompilation, given: Sequence[Any], constants: tuple
 
 @cache
 def _binder(arity: int, constants: tuple[int, ...], order: tuple[int, ...]) -> Callable[..., GuardedCall]:
+    """`order` is that of `Specialisation.pick`, which is written out here."""
     places = range(arity)
     guards = [f"type(argument{place}) is type{place}" for place in places]
     guards += [f"argument{place} == constant{place}" for place in constants]
