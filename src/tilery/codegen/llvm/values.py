@@ -300,8 +300,8 @@ class InstructionBuilder:
 
     def _cycled(self, value: str, dtype: DType, lanes: int, count: int) -> str:
         """The first `count` of its lanes, repeated as needed."""
-        kind, picks = memory_type(dtype, lanes), ", ".join(f"i32 {place % lanes}" for place in range(count))
-        return self.emit(f"shufflevector {kind} {value}, {kind} poison, <{count} x i32> <{picks}>")
+        kind, picks = memory_type(dtype, lanes), syntax.integer_vector("i32", [place % lanes for place in range(count)])
+        return self.emit(f"shufflevector {kind} {value}, {kind} poison, <{count} x i32> {picks}")
 
 
 def _is_conditional_update(store: Store) -> bool:

@@ -30,8 +30,10 @@ class NextTiles:
 
     @staticmethod
     def after(step: Multiply, lowering: Lowering, sizes: Mapping[Buffer, Var]) -> NextTiles | None:
+        if step.addend is not step.variable:
+            return None
         left, right = _next_along(step.left, 1, lowering), _next_along(step.right, 0, lowering)
-        return NextTiles(left, right, sizes) if step.addend is step.variable and (left or right) else None
+        return NextTiles(left, right, sizes) if left or right else None
 
     def prefetches(self, path: LoopPath, *, by_panel: bool) -> Block:
         """This iteration's share of them.

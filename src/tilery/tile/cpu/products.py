@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 from tilery.ir import build, visit
 from tilery.ir.compute.definition import Axis, Compute, axes_over, bfloat16_pair, dot_product
-from tilery.ir.expressions import Buffer, Expr, Load, Op, Var, ceil_div, static
+from tilery.ir.expressions import FALSE, Buffer, Expr, Load, Op, Var, ceil_div, static
 from tilery.ir.statements import Allocate, Block, branch
 from tilery.schedule.defaults.register_blocking import choose_tile, rows_without_conflict
 from tilery.schedule.defaults.sketch import size
@@ -81,9 +81,9 @@ def multiply(step: Multiply, lowering: Lowering, sizes: Mapping[Buffer, Var]) ->
     packed = left_packing + product(left)
     # Rows that only a few panels reuse are read from their tensor, unless the tile reaches over its edge.
     is_reused_little = size(j) <= _MOST_PANELS * tile.width and tile.height <= _MOST_ROWS_IN_PLACE
-    if is_reused_little and is_global_row(left_factor.value, left_factor.axes[1]):
-        in_place = product(unmasked(left_factor).element((i, k)))
-        return right_packing + branch(is_inside(left_factor), in_place, packed)
+    is_global = is_global_row(left_factor.value, left_factor.axes[1])
+    if is_reused_little and is_global and (is_whole := is_inside(left_factor)) is not FALSE:
+        return right_packing + branch(is_whole, product(unmasked(left_factor).element((i, k))), packed)
     return right_packing + packed
 
 
